@@ -1,0 +1,1 @@
+"""Where kernels run: platforms, array views, the compile cache and `Kernel`."""

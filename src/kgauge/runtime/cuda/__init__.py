@@ -1,0 +1,1 @@
+"""The `cuda` platform: NVRTC and the driver."""

@@ -1,0 +1,31 @@
+"""A GPU described as plain data, so that plans can be made without one."""
+
+from typing import NamedTuple
+
+from kgauge.errors import InputError
+
+
+class DeviceInfo(NamedTuple):
+    name: str
+    compute_capability: int  # 90 for sm_90
+    sm_count: int
+    l2_bytes: int
+    shared_bytes_per_block: int  # the most that a kernel can opt in to
+    peak_bytes_per_s: float  # memory clock × bus width; a copy reaches about 92% of it
+
+    @property
+    def arch(self) -> str:
+        return f"sm_{self.compute_capability}"
+
+
+A100 = DeviceInfo("A100", 80, 108, 40 << 20, 163 << 10, 2.039e12)
+H100 = DeviceInfo("H100", 90, 132, 50 << 20, 227 << 10, 3.35232e12)
+H200 = DeviceInfo("H200", 90, 132, 60 << 20, 227 << 10, 4.814e12)
+B200 = DeviceInfo("B200", 100, 148, 126 << 20, 227 << 10, 7.7e12)
+_TARGETS = {"A100": A100, "H100": H100, "H200": H200, "B200": B200, "sm_80": A100, "sm_90": H100, "sm_100": B200}
+
+
+def target_named(name: str) -> DeviceInfo:
+    if name not in _TARGETS:
+        raise InputError(f"Unknown target {name!r}. Use one of: {', '.join(_TARGETS)}.")
+    return _TARGETS[name]

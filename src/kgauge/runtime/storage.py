@@ -1,0 +1,26 @@
+"""Atomic writes: a reader sees the old file or the new one, even if the writer is killed."""
+
+import contextlib
+import os
+from pathlib import Path
+
+
+def write_atomically(path: str | os.PathLike[str], data: bytes, *, durable: bool = True) -> None:
+    """Write beside `path`, then rename. Without `durable`, a power cut may still damage the file."""
+    given = Path(path)
+    if given.exists() and not given.is_file():  # such as /dev/stdout, which must not be replaced
+        given.write_bytes(data)
+        return
+    target = given.resolve()
+    beside = target.with_name(f".{target.name[:128]}.{os.urandom(8).hex()}.tmp")
+    try:
+        with open(beside, "xb") as file:
+            file.write(data)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        os.replace(beside, target)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            beside.unlink()
+        raise
