@@ -1,0 +1,1 @@
+"""The `kgauge` command. Each subcommand has its own module."""

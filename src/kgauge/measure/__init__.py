@@ -1,0 +1,1 @@
+"""How long GPU work takes: timers, sampling, comparisons and benchmark files."""
