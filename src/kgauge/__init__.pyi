@@ -21,8 +21,12 @@ from kgauge.measure.benchmarks import skip as skip
 from kgauge.measure.checks import close as close
 from kgauge.measure.sampling import Measurement as Measurement
 from kgauge.measure.sampling import bench as bench
+from kgauge.pointwise.fused import Fused as Fused
+from kgauge.pointwise.fused import fuse as fuse
+from kgauge.pointwise.plan import Plan as Plan
 from kgauge.runtime.kernel import Kernel as Kernel
 from kgauge.runtime.program import include_dir as include_dir
+from kgauge.runtime.selection import current_platform as current_platform
 from kgauge.runtime.tensor_maps import TensorMap as TensorMap
 
 __version__: str

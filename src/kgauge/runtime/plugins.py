@@ -11,8 +11,8 @@ _TABLE = {
     "library.numpy": "kgauge.integrations.numpy_arrays:LIBRARY",
     # How each library spells pointwise functions.
     "frontend.torch": "kgauge.integrations.torch_fuse.frontend:FRONTEND",
-    "frontend.cupy": "kgauge.integrations.numpy_frontend:CUPY_FRONTEND",
-    "frontend.numpy": "kgauge.integrations.numpy_frontend:NUMPY_FRONTEND",
+    "frontend.cupy": "kgauge.integrations.cupy_frontend:FRONTEND",
+    "frontend.numpy": "kgauge.integrations.numpy_frontend:FRONTEND",
     "executor.ray": "kgauge.integrations.ray_executor:RayExecutor",
     "executor.distributed": "kgauge.integrations.distributed_executor:DistributedExecutor",
     "autotune.triton": "kgauge.integrations.triton_autotune:adapt",

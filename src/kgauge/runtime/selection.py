@@ -38,3 +38,8 @@ def default_platform(arrays: Iterable[Any] = ()) -> Platform:
     devices = (device for array in arrays if (device := view_of(array).device) != HOST)
     first = next(devices, None)
     return platform_on(driver.current_device() if first is None else first)
+
+
+def current_platform() -> str:
+    """Where timers run now: "cuda" or "sim". A benchmark file can size its arrays by it."""
+    return default_platform().name

@@ -1,0 +1,92 @@
+// The operators that take more than one expression. kgauge/pointwise/operators.py names them.
+#pragma once
+#include <kgauge/pointwise/elements.cuh>
+
+namespace kg {
+
+// Integers. Arithmetic is unsigned, where overflow is defined; no division can trap.
+
+KG_INLINE unsigned wrap(int x) { return x; }
+KG_INLINE unsigned wrap(unsigned x) { return x; }
+KG_INLINE u64 wrap(long long x) { return x; }
+KG_INLINE u64 wrap(u64 x) { return x; }
+
+template <class T> KG_INLINE bool is_minus_one(T x) { return x < 0 && x == (T)-1; }
+template <class T> KG_INLINE T int_trunc_divide(T a, T b) { return b == 0 ? 0 : is_minus_one(b) ? (T)-wrap(a) : a / b; }
+template <class T> KG_INLINE T int_fmod(T a, T b) { return b == 0 || is_minus_one(b) ? 0 : a % b; }
+template <class T> KG_INLINE bool rounds_up(T a, T b) { return int_fmod(a, b) != 0 && (a < 0) != (b < 0); }
+template <class T> KG_INLINE T int_floor_divide(T a, T b) { return int_trunc_divide(a, b) - rounds_up(a, b); }
+template <class T> KG_INLINE T int_remainder(T a, T b) { return int_fmod(a, b) + (rounds_up(a, b) ? b : 0); }
+template <class T> KG_INLINE T int_power(T base, T exponent) {
+  if (exponent < 0) return base == 1 || is_minus_one(base) ? (exponent & 1 ? base : 1) : 0;
+  auto result = wrap((T)1), square = wrap(base);
+  for (; exponent; exponent >>= 1, square *= square)
+    if (exponent & 1) result *= square;
+  return result;
+}
+template <class T> KG_INLINE bool shifts_out(T count) { return (u64)count >= 8 * sizeof(T); }
+template <class T> KG_INLINE T shift_left(T a, T count) { return shifts_out(count) ? 0 : wrap(a) << count; }
+template <class T> KG_INLINE T shift_right(T a, T count) { return shifts_out(count) ? -(T)(a < 0) : a >> count; }
+
+// Floats. T is float or double.
+
+KG_INLINE double nan_max(double a, double b) { return a != a || b != b ? a + b : fmax(a, b); }
+KG_INLINE double nan_min(double a, double b) { return a != a || b != b ? a + b : fmin(a, b); }
+
+// Python's rules: the remainder has the divisor's sign, and the quotient goes with that remainder.
+template <class T> KG_INLINE T float_remainder(T a, T b) {
+  const T rest = fmod(a, b);
+  return rest == 0 ? copysign(rest, b) : (rest < 0) != (b < 0) ? rest + b : rest;
+}
+template <class T> KG_INLINE T float_floor_divide(T a, T b) {
+  if (b == 0) return a / b;
+  const T rest = fmod(a, b), quotient = (a - rest) / b - (T)(rest != 0 && (rest < 0) != (b < 0));
+  if (quotient == 0) return copysign(quotient, a / b);
+  const T whole = floor(quotient);  // the division may have landed just under a whole number
+  return quotient - whole > (T)0.5 ? whole + 1 : whole;
+}
+template <class T> KG_INLINE T scalar_power(T x, T exponent) {
+  if (exponent == 2) return x * x;
+  if (exponent == 3) return x * x * x;
+  if (exponent == -1) return 1 / x;
+  return exponent == (T)0.5 ? sqrt(x) : pow(x, exponent);
+}
+template <class T> KG_INLINE T log_add_exp(T a, T b) {
+  return a == b ? a + (T)0.6931471805599453 : nan_max(a, b) + log1p(exp(-fabs(a - b)));
+}
+template <class T> KG_INLINE T interpolate(T start, T end, T weight) {
+  return fabs(weight) < (T)0.5 ? fma(weight, end - start, start) : fma(start - end, 1 - weight, end);
+}
+template <class T> KG_INLINE T sigmoid(T x) { return 1 / (1 + exp(-x)); }
+template <class T> KG_INLINE T normal_cdf(T x) { return (T)0.5 * erfc(x * (T)-0.7071067811865476); }
+template <class T> KG_INLINE T gelu_tanh(T x) {
+  return x / (1 + exp((T)-1.5957691216057308 * (x + (T)0.044715 * x * x * x)));
+}
+
+// Approximations for 16-bit results. The hardware flushes subnormals, which bfloat16 can hold,
+// so these work 2^24 higher and scale back at the end.
+
+constexpr float SHIFT = 24, UNSHIFT = 0x1p-24f, LOG2_E = 1.4426950409f;
+
+// 1 / (1 + 2^(x × slope))
+KG_INLINE float fast_logistic(float x, float slope) {
+  return UNSHIFT * approx_reciprocal(UNSHIFT + approx_exp2(fmaf(x, slope, -SHIFT)));
+}
+KG_INLINE float fast_sigmoid(float x) { return fast_logistic(x, -LOG2_E); }
+KG_INLINE float fast_gelu_tanh(float x) {
+  constexpr float SLOPE = -1.5957691216f * LOG2_E;
+  return x * fast_logistic(x, fmaf(x * x, 0.044715f * SLOPE, SLOPE));
+}
+// A minimax fit of log2 of the normal tail on [0, 15]. The tail's relative error is 1.2e-4 below 5.7, past which
+// float16 underflows, and 9e-4 above.
+KG_INLINE float fast_normal_cdf(float x) {
+  constexpr float FIT[] = {-1.65995528e-06f, 4.70055808e-05f, -7.4807689e-04f, 7.50514457e-03f,
+                           -5.12695666e-02f, -0.46174133f,    -1.14991903f,    SHIFT - 1};
+  const float distance = nan_min(fabsf(x), 15.f);
+  float exponent = 2.49536316e-08f;
+  KG_UNROLL for (int i = 0; i < 8; ++i) exponent = fmaf(exponent, distance, FIT[i]);
+  const float tail = approx_exp2(exponent);
+  return x < 0 ? UNSHIFT * tail : fmaf(-UNSHIFT, tail, 1);
+}
+
+}  // namespace kg

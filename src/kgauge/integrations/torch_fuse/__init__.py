@@ -1,0 +1,1 @@
+"""`fuse` on torch tensors: spellings, autograd, and `torch.compile`."""

@@ -1,0 +1,101 @@
+"""How a fused function is called on tensors."""
+
+import functools
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+
+from kgauge.errors import FuseError, InputError
+from kgauge.integrations.numpy_arrays import elements_spanned
+from kgauge.integrations.torch_arrays import LIBRARY, to_torch_dtype, torch_device
+from kgauge.integrations.torch_fuse.traced import TracedTensor, sample_device
+from kgauge.pointwise.binding import Binding, Runner
+from kgauge.pointwise.frontend import Frontend, Spec, plain_key
+from kgauge.pointwise.graph import CastRule
+from kgauge.runtime.arrays import HOST
+from kgauge.runtime.dtypes import DType
+
+_Tensor, _Parameter = torch.Tensor, torch.nn.Parameter
+_any_autocast, _grad_enabled, _default_dtype = (
+    torch._C._is_any_autocast_enabled,
+    torch.is_grad_enabled,
+    torch.get_default_dtype,
+)
+
+
+def _signature(args: Sequence[Any]) -> tuple[Hashable, list[int]]:
+    key: list[Any] = [_any_autocast() and FRONTEND.mode(), _default_dtype()]
+    pointers = []
+    for x in args:
+        kind = type(x)
+        if kind is _Tensor or kind is _Parameter:
+            pointers.append(pointer := x.data_ptr())
+            key += (
+                x.shape,
+                x.stride(),
+                x.dtype,
+                x.get_device(),
+                pointer & 15 if pointer else None,
+                x.is_neg(),
+                x.requires_grad and _grad_enabled(),
+            )
+        else:
+            pointers.append(0)
+            key.append(plain_key(x))
+    return tuple(key), pointers
+
+
+class TorchFrontend(Frontend):
+    library = LIBRARY
+    traced_type = TracedTensor
+    signature = staticmethod(_signature)
+    pointer_of = staticmethod(torch.Tensor.data_ptr)
+
+    def sample(self, spec: Spec, device: int) -> Any:
+        count = elements_spanned(spec.shape, spec.strides)
+        return torch.ones(count, dtype=to_torch_dtype(spec.dtype), device=sample_device(device)).as_strided(
+            spec.shape, spec.strides
+        )
+
+    def mode(self) -> Hashable:
+        autocasts = (torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda"))
+        return (torch.get_default_dtype(), *autocasts)
+
+    def promote(self, *operands: Any) -> Any:
+        return operands[0] if len(operands) == 1 else torch.empty((), dtype=torch.result_type(*operands), device="cpu")
+
+    @functools.cache  # noqa: B019  (there is one frontend)
+    def cast_rule(self, dtype: DType) -> CastRule:
+        huge = torch.tensor(1e30, dtype=torch.float32, device="cpu").to(to_torch_dtype(dtype))
+        return CastRule(saturates=dtype.bits == 8 and math.isfinite(huge.item()))
+
+    @functools.cache  # noqa: B019
+    def compares_exactly(self) -> bool:
+        return bool(torch.zeros(1, dtype=torch.uint8, device="cpu") < 256)
+
+    def check_argument(self, array: Any) -> None:
+        if type(array) not in (_Tensor, _Parameter):
+            raise InputError(f"A {type(array).__name__} has arithmetic of its own. Pass a plain tensor.")
+
+    def allocator(self, spec: Spec, device: int) -> Callable[[], Any]:
+        dtype = to_torch_dtype(spec.dtype)
+        # What Inductor's wrappers call. It skips the dispatcher, and can only allocate on the current device.
+        direct = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+        if direct and device != HOST and torch.cuda.device_count() == 1:
+            return functools.partial(direct, spec.shape, spec.strides, dtype)
+        return functools.partial(
+            torch.empty_strided, spec.shape, spec.strides, dtype=dtype, device=torch_device(device)
+        )
+
+    def stream_getter(self, device: int) -> Callable[[], int]:
+        return int if device == HOST else functools.partial(torch._C._cuda_getCurrentRawStream, device)
+
+    def runner(self, binding: Binding, args: Sequence[Any]) -> Runner:
+        if torch.is_grad_enabled() and any(isinstance(x, _Tensor) and x.requires_grad for x in args):
+            raise FuseError("A fused function cannot record gradients. Call it under torch.no_grad().")
+        return binding.run
+
+
+FRONTEND = TorchFrontend()

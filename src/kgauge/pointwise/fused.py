@@ -1,0 +1,243 @@
+"""`fuse`, and the callable that it gives."""
+
+import enum
+import functools
+import os
+import re
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, overload
+
+from kgauge import settings
+from kgauge.errors import FuseError, InputError
+from kgauge.pointwise.binding import Binding, Runner
+from kgauge.pointwise.captures import Guard, find_guards
+from kgauge.pointwise.emit import CodeOptions
+from kgauge.pointwise.frontend import Frontend
+from kgauge.pointwise.launcher import ScalarMisfit
+from kgauge.pointwise.plan import Options, Plan
+from kgauge.pointwise.planner import SCHEDULES
+from kgauge.pointwise.recording import Call, record
+from kgauge.pointwise.schedules.base import Knobs
+from kgauge.pointwise.symbols import NeedsValue, is_number
+from kgauge.pointwise.traced import Traced
+from kgauge.runtime import plugins
+from kgauge.runtime.arrays import common_device
+from kgauge.runtime.bounded import BoundedDict
+from kgauge.runtime.device import DeviceInfo, target_named
+from kgauge.runtime.libraries import library_of
+from kgauge.runtime.selection import platform_on
+
+MAX_SIGNATURES = 1024
+_ROUNDINGS = ("once", "eager")
+
+_all_fused: "weakref.WeakSet[Fused]" = weakref.WeakSet()
+
+
+def _forget_launchers() -> None:
+    # A forked child's first call then takes the slow path, which says why CUDA cannot be used there.
+    for fused in _all_fused:
+        fused._runners.clear()
+
+
+os.register_at_fork(after_in_child=_forget_launchers)
+
+
+class Fused:
+    """A pointwise function as one kernel. Call it as you would the function; `out=` takes arrays for the results."""
+
+    def __init__(self, function: Callable[..., Any], options: Options) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._function, self._options = function, options
+        self._runners: BoundedDict[Hashable, Runner] = BoundedDict(MAX_SIGNATURES)
+        self._signature: Callable[[Sequence[Any]], tuple[Hashable, list[int]]] = lambda args: (None, [])
+        self._guards: list[Guard] = []
+        self._constants_vary = False
+        _all_fused.add(self)
+
+    def __call__(self, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+        form = None
+        if kwargs or out is not None:
+            args, form = _flatten(args, kwargs, out)
+        for read, name, value in self._guards:
+            try:
+                if read(name) is not value:
+                    self._check_guards()
+            except (LookupError, AttributeError):
+                self._check_guards()
+        try:
+            key, pointers = self._signature(args)
+            run = self._runners.get((key, form) if form else key)
+        except (TypeError, RuntimeError):  # an argument that no kernel can take; the slow path says why
+            run = None
+        if run is None:
+            return self._first_call(args, form)
+        try:
+            return run(pointers, args)
+        except ScalarMisfit:
+            return self._run_by_value(key, form)(pointers, args)
+
+    def plan(self, *args: Any, out: Any = None, target: str | None = None, **kwargs: Any) -> Plan:
+        """How a call with these arguments would run: on their device, or on a `target` such as "H100"."""
+        args, form = _flatten(args, kwargs, out)
+        info = None if target is None else target_named(target)
+        find_guards(self._function)
+        return (self._bind_symbolically(args, form, info) or self._bind(args, form, info, symbolic=False)).plan
+
+    def _first_call(self, args: Sequence[Any], form: "_Form | None") -> Any:
+        if any(isinstance(arg, Traced) for arg in args):  # inside another fused function
+            return _call_inline(self._function, args, form)
+        frontend = _frontend_of(args)
+        self._check_guards()
+        self._guards = find_guards(self._function)
+        binding = self._bind_symbolically(args, form)
+        key, pointers = frontend.signature(args)
+        run = frontend.runner(binding, args) if binding else self._run_by_value(key, form)
+        self._runners.put((key, form) if form else key, run)
+        self._signature = frontend.signature
+        try:
+            return run(pointers, args)
+        except ScalarMisfit:
+            return self._run_by_value(key, form)(pointers, args)
+
+    def _run_by_value(self, key: Hashable, form: "_Form | None") -> Runner:
+        """For a function that looks at its scalars. It is traced for each new value, but not compiled again."""
+
+        def run(pointers: list[int], args: Sequence[Any]) -> Any:
+            values = key, form, repr([arg for arg in args if is_number(arg)])
+            runner = self._runners.get(values)
+            if runner is None:
+                binding = self._bind(args, form, symbolic=False)
+                runner = self._runners.put(values, binding.frontend.runner(binding, args))
+            return runner(pointers, args)
+
+        return run
+
+    def _bind_symbolically(
+        self, args: Sequence[Any], form: "_Form | None", info: DeviceInfo | None = None
+    ) -> Binding | None:
+        has_scalars = any(type(arg) in (int, float) for arg in args)
+        if any(is_number(arg) and type(arg) not in (int, float, bool) for arg in args):
+            return None
+        try:
+            return self._bind(args, form, info, symbolic=True)
+        except NeedsValue:
+            return None
+        except FuseError:
+            if has_scalars:  # the stand-in for a number may be to blame
+                return None
+            raise
+
+    def _bind(
+        self, args: Sequence[Any], form: "_Form | None", info: DeviceInfo | None = None, *, symbolic: bool
+    ) -> Binding:
+        names, out_count = form or ((), 0)
+        frontend = _frontend_of(args)
+        views = [frontend.library.view(arg) if _is_array(arg) else None for arg in args]
+        device = common_device([view for view in views if view])
+        count = len(args) - out_count
+        outs = [view for view in views[count:] if view]
+        if len(outs) < out_count:
+            raise InputError("out= takes an array, or a tuple of one array for each result.")
+        call = Call(args[:count], names, views[:count])
+        vary = self._constants_vary or not symbolic
+        recording = record(self._function, frontend, device, call, symbolic=symbolic, constants_vary=vary)
+        return Binding(recording, frontend, device, info or platform_on(device).info, self._options, call.views, outs)
+
+    def _check_guards(self) -> None:
+        if not all(guard.holds() for guard in self._guards):
+            self._runners.clear()
+            self._guards = []
+            self._constants_vary = True  # what has changed once will change again
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Fused, (self._function, self._options)
+
+    def __repr__(self) -> str:
+        return f"fuse({getattr(self._function, '__qualname__', self._function)})"
+
+
+_Form = tuple[tuple[str, ...], int]
+"""How flat arguments end: the names of those given by keyword, and then the number of outs."""
+
+
+def _flatten(args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> tuple[tuple[Any, ...], _Form]:
+    outs = () if out is None else out if isinstance(out, tuple | list) else (out,)
+    return (*args, *kwargs.values(), *outs), (tuple(kwargs), len(outs))
+
+
+def _call_inline(function: Callable[..., Any], args: Sequence[Any], form: _Form | None) -> Any:
+    names, out_count = form or ((), 0)
+    if out_count:
+        raise FuseError("A fused function cannot take out= inside another one. Use its result instead.")
+    split = len(args) - len(names)
+    return function(*args[:split], **dict(zip(names, args[split:], strict=True)))
+
+
+def _is_array(value: Any) -> bool:
+    return library_of(value) is not None and not is_number(value)
+
+
+def _is_constant(value: Any) -> bool:
+    if type(value) is tuple:
+        return all(map(_is_constant, value))
+    return (
+        is_number(value) or isinstance(value, str | enum.Enum | type | None) or "dtype" in type(value).__name__.lower()
+    )
+
+
+def _frontend_of(args: Sequence[Any]) -> Frontend:
+    names = sorted({library.name for arg in args if _is_array(arg) and (library := library_of(arg))})
+    if not names:
+        raise InputError("A fused function needs a torch, CuPy or NumPy array among its arguments.")
+    if len(names) > 1:
+        raise InputError(f"The arrays come from different libraries: {' and '.join(names)}. Convert them to one.")
+    if not plugins.exists(f"frontend.{names[0]}"):
+        raise InputError(
+            "fuse takes torch, CuPy and NumPy arrays. Convert others with from_dlpack, which makes no copy."
+        )
+    frontend: Frontend = plugins.load(f"frontend.{names[0]}")
+    for position, arg in enumerate(args):
+        if _is_array(arg):
+            frontend.check_argument(arg)
+        elif not _is_constant(arg):
+            raise InputError(
+                f"Argument {position} is a {type(arg).__name__}. A fused function takes arrays, real numbers, "
+                "and constants such as None, strings and dtypes, each as an argument of its own."
+            )
+    return frontend
+
+
+@overload
+def fuse(fn: Callable[..., Any], **options: Any) -> Fused: ...
+@overload
+def fuse(fn: None = None, **options: Any) -> Callable[[Callable[..., Any]], Fused]: ...
+def fuse(  # type: ignore[misc]
+    fn: Callable[..., Any] | None = None,
+    *,
+    schedule: str = "auto",
+    rounding: str = "once",
+    pdl: bool | None = None,
+    tma_store: bool = False,
+    scopes: bool = False,
+) -> Fused | Callable[[Callable[..., Any]], Fused]:
+    """Compile a pointwise function of torch, CuPy or NumPy arrays into one kernel. Also a decorator.
+
+    `schedule` is "auto", "vector", "tma", "bulk", "transpose" or "strided". `rounding="eager"` rounds 16-bit values
+    after every operator. `pdl=False` turns programmatic dependent launch off. `tma_store` has the "tma" schedule
+    store by TMA too. `scopes` marks the load, the compute and the store for `kg.trace`.
+    """
+    if schedule not in ("auto", *SCHEDULES):
+        raise InputError(f"Unknown schedule {schedule!r}. Use one of: auto, {', '.join(SCHEDULES)}.")
+    if rounding not in _ROUNDINGS:
+        raise InputError(f"Unknown rounding {rounding!r}. Use one of: {', '.join(_ROUNDINGS)}.")
+
+    def decorate(function: Callable[..., Any]) -> Fused:
+        if not callable(function):
+            raise InputError(f"fuse takes a function, not a {type(function).__name__}.")
+        name = "_".join(re.findall(r"[A-Za-z0-9]+", str(getattr(function, "__name__", ""))))[:64]
+        code = CodeOptions(f"kg_{name or 'fused'}", rounding == "eager", scopes)
+        dependent = settings.dependent_launch() if pdl is None else pdl
+        return Fused(function, Options(code, schedule, Knobs(tma_store=tma_store), dependent))
+
+    return decorate if fn is None else decorate(fn)

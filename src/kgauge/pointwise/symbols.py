@@ -1,0 +1,97 @@
+"""Python scalars as arguments. Arithmetic on them is recorded and redone on the host for each call."""
+
+import functools
+import numbers
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+_NUMBERS = (int, float, np.generic)  # np.generic also covers the scalars of ml_dtypes
+
+
+class NeedsValue(BaseException):
+    """The function looked at a scalar's value, so it must be traced with the value itself.
+
+    It is no Exception, so that the function's own handlers cannot swallow it.
+    """
+
+
+class Symbol:
+    __slots__ = ("evaluate", "key", "value")
+
+    def __init__(self, key: Hashable, value: Any, evaluate: Callable[[Sequence[Any]], Any]) -> None:
+        self.key = key  # equal for equal expressions
+        self.value = value  # in the call being traced
+        self.evaluate = evaluate  # takes a call's arguments
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # so that isinstance(alpha, float) holds
+        return type(self.value)
+
+    @classmethod
+    def __torch_function__(cls, *_: Any, **__: Any) -> Any:  # lets it through torch's argument parser
+        return NotImplemented
+
+    def _needs_value(self, *_: Any, **__: Any) -> NoReturn:
+        raise NeedsValue
+
+    __bool__ = __float__ = __int__ = __index__ = __round__ = __trunc__ = __array__ = __hash__ = _needs_value
+
+
+def argument(position: int, value: Any) -> Symbol:
+    return Symbol(position, value, operator.itemgetter(position))
+
+
+def is_number(value: Any) -> bool:
+    kind = type(value)
+    return kind is float or kind is Symbol or issubclass(kind, _NUMBERS)
+
+
+def value_of(number: Any) -> Any:
+    return number.value if type(number) is Symbol else number
+
+
+def derive(function: Callable[..., Any], *operands: Any) -> Any:
+    """`function(*operands)`, as a symbol if any operand is one."""
+    value = function(*map(value_of, operands))
+    if not any(type(x) is Symbol for x in operands):
+        return value
+    key = (function, *(x.key if type(x) is Symbol else repr(x) for x in operands))
+    getters = [x.evaluate if type(x) is Symbol else (lambda _, x=x: x) for x in operands]
+    if len(getters) == 1:
+        (only,) = getters
+        return Symbol(key, value, lambda args: function(only(args)))
+    first, second = getters
+    return Symbol(key, value, lambda args: function(first(args), second(args)))
+
+
+def _binary(function: Callable[[Any, Any], Any], reflected: bool) -> Callable[[Symbol, Any], Any]:
+    def method(self: Symbol, other: Any) -> Any:
+        if not is_number(other):
+            return NotImplemented
+        if function is operator.pow and all(isinstance(x, numbers.Integral) for x in (self, other)):
+            raise NeedsValue  # the result's type depends on the exponent's sign
+        return derive(function, other, self) if reflected else derive(function, self, other)
+
+    return method
+
+
+def _unary(self: Symbol, function: Callable[[Any], Any]) -> Any:
+    return derive(function, self)
+
+
+def _comparison(self: Symbol, other: Any) -> Any:
+    if is_number(other):
+        raise NeedsValue
+    return NotImplemented
+
+
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"):
+    setattr(Symbol, f"__{_name}__", _binary(getattr(operator, _name), reflected=False))
+    setattr(Symbol, f"__r{_name}__", _binary(getattr(operator, _name), reflected=True))
+for _name in ("neg", "pos", "abs"):
+    setattr(Symbol, f"__{_name}__", functools.partialmethod(_unary, getattr(operator, _name)))
+for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
+    setattr(Symbol, f"__{_name}__", _comparison)
