@@ -14,13 +14,7 @@ from kgauge.errors import TraceError as TraceError
 from kgauge.errors import TuneError as TuneError
 from kgauge.errors import TuningMissError as TuningMissError
 from kgauge.errors import UnsupportedError as UnsupportedError
-from kgauge.measure.benchmarks import Case as Case
-from kgauge.measure.benchmarks import axes as axes
-from kgauge.measure.benchmarks import cases as cases
-from kgauge.measure.benchmarks import skip as skip
 from kgauge.measure.checks import close as close
-from kgauge.measure.sampling import Measurement as Measurement
-from kgauge.measure.sampling import bench as bench
 from kgauge.pointwise.fused import Fused as Fused
 from kgauge.pointwise.fused import fuse as fuse
 from kgauge.pointwise.plan import Plan as Plan

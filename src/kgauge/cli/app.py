@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -12,7 +13,7 @@ from kgauge.errors import KgaugeError
 BAD_INPUT = 2
 
 # The module cli/NAME_command.py defines `command`: a function, or a Typer for a group.
-_COMMANDS = ("bench",)
+_COMMANDS = sorted(path.stem.removesuffix("_command") for path in Path(__file__).parent.glob("*_command.py"))
 
 
 def _print_version(wanted: bool) -> None:
