@@ -1,0 +1,1 @@
+"""The binding to CUPTI, and who holds it now."""

@@ -1,0 +1,137 @@
+"""Records kernels, copies, memsets, and the calls that launch and wait for them."""
+
+import contextlib
+import ctypes
+import functools
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from kgauge.cupti import activity_rows, holder, library
+from kgauge.cupti.activity_rows import ROW
+from kgauge.cupti.activity_rows import Activity as Activity
+from kgauge.errors import CuptiError
+from kgauge.runtime import native
+from kgauge.runtime.cache import Artifact, cache_key, cached
+
+_MEMCPY, _MEMSET, _CONCURRENT_KERNEL, _PEER_COPY = 1, 2, 10, 22  # CUpti_ActivityKind
+_DRIVER, _RUNTIME = 1, 2  # CUpti_CallbackDomain
+_FORCED_FLUSH = _SYSTEM_THREAD_IDS = 1
+_MAX_CALLBACK_ID = 1200
+# Tracing every call would slow the host, and bury these among calls such as cudaGetDevice.
+_WANTED_CALLS = re.compile(
+    r"cu(da)?(Launch(Cooperative)?Kernel|GraphLaunch|Memcpy|Memset|(Ctx|Device|Stream|Event)Synchronize"
+    r"|Malloc(Host)?$|Free(Host)?$|HostAlloc$|Mem(Alloc|Free|HostAlloc)$)"
+)
+
+
+@functools.cache
+def callbacks() -> ctypes.CDLL:
+    """activity.c, built and loaded. It stays loaded, since CUPTI cannot be told to forget a callback."""
+    compiler = native.host_compiler("c", "Recording GPU activity")
+    text = Path(__file__).with_suffix(".c").read_text()
+    flags = ["-O2", "-pthread", "-w", *(f"-I{path}" for path in library.include_dirs())]
+    key = cache_key(native.compiler_version(compiler), text, flags, library.version())
+    loaded = native.load_library(
+        cached(key, lambda: Artifact(native.build_library(compiler, "c", text, flags), {})).code
+    )
+    loaded.kg_take.restype = ctypes.c_void_p
+    loaded.kg_bind(library.load().cuptiActivityGetNextRecord)
+    return loaded
+
+
+@functools.cache
+def _traced_calls() -> dict[tuple[int, int], str]:
+    """Names by (domain, callback id)."""
+    calls, text = {}, ctypes.c_char_p()
+    for domain in (_DRIVER, _RUNTIME):
+        for callback_id in range(1, _MAX_CALLBACK_ID):
+            if library.load().cuptiGetCallbackName(domain, callback_id, ctypes.byref(text)) == 0 and text.value:
+                name = activity_rows.call_name(text.value.decode())
+                if _WANTED_CALLS.match(name):
+                    calls[domain, callback_id] = name
+    return calls
+
+
+def _name_of(kind: int, label: int) -> str:
+    if kind == activity_rows.KERNEL:
+        return activity_rows.demangle(ctypes.string_at(label).decode(errors="replace")) if label else "kernel"
+    if kind == activity_rows.CALL:
+        return _traced_calls().get((label >> 32, label & 0xFFFFFFFF), "CUDA call")
+    return activity_rows.copy_name(label) if kind == activity_rows.COPY else "Memset"
+
+
+def collect(dropped: int = 0) -> Activity:
+    """The records that CUPTI has delivered since the last call."""
+    counts = (ctypes.c_size_t * 2)()
+    address = callbacks().kg_take(counts)
+    try:
+        raw = np.frombuffer(ctypes.string_at(address, counts[0] * ROW.itemsize) if address else b"", ROW)
+    finally:
+        callbacks().kg_free(ctypes.c_void_p(address))
+    return activity_rows.from_raw(raw, dropped + counts[1], _name_of)
+
+
+class Recording:
+    """Synchronise the GPU before `take` and before the end: unfinished work has no time, and counts as `untimed`."""
+
+    def __init__(self) -> None:
+        self.activity = Activity()  # after the end: all that `take` did not get
+
+    def take(self) -> Activity:
+        """What was recorded since the start, or since the last `take`."""
+        cupti, dropped = library.load(), ctypes.c_size_t()
+        library.check(cupti.cuptiActivityFlushAll(_FORCED_FLUSH), "flush CUPTI's records")
+        if callbacks().kg_forget_lent() or holder.torch_profiler_is_running():
+            raise CuptiError(
+                "Another profiler, such as torch.profiler, started while kgauge was recording GPU activity, "
+                "and took the records. Run them one after the other."
+            )
+        cupti.cuptiActivityGetNumDroppedRecords(None, 0, ctypes.byref(dropped))
+        return collect(dropped.value)
+
+
+@contextlib.contextmanager
+def record(who: str, *, transfers: bool = False, calls: bool = False) -> Iterator[Recording]:
+    """Record the kernels of all threads and devices; with `transfers` copies and memsets; with `calls` API calls."""
+    cupti, ours = library.load(), callbacks()
+    recording = Recording()
+    with holder.hold("activity", who), contextlib.ExitStack() as undo:
+        # torch.profiler leaves its own callbacks behind, and its clock counts processor cycles.
+        library.check(cupti.cuptiActivityRegisterTimestampCallback(ours.kg_now), "set CUPTI's clock")
+        status = cupti.cuptiActivityRegisterCallbacks(ours.kg_buffer_requested, ours.kg_buffer_completed)
+        library.check(status, "register for CUPTI's records")
+        undo.callback(_discard)
+        if calls:
+            _enable_calls(cupti, undo)
+        for kind in (_CONCURRENT_KERNEL, _MEMCPY, _MEMSET, _PEER_COPY) if transfers else (_CONCURRENT_KERNEL,):
+            library.check(cupti.cuptiActivityEnable(kind), "record GPU activity")
+            undo.callback(_unless_taken_over, cupti.cuptiActivityDisable, kind)
+        yield recording
+        recording.activity = recording.take()
+
+
+def _enable_calls(cupti: ctypes.CDLL, undo: contextlib.ExitStack) -> None:
+    before = ctypes.c_int()
+    cupti.cuptiGetThreadIdType(ctypes.byref(before))
+    library.check(cupti.cuptiSetThreadIdType(_SYSTEM_THREAD_IDS), "choose CUPTI's thread ids")
+    undo.callback(_unless_taken_over, cupti.cuptiSetThreadIdType, before)
+    for domain, callback_id in _traced_calls():
+        switch = cupti.cuptiActivityEnableDriverApi if domain == _DRIVER else cupti.cuptiActivityEnableRuntimeApi
+        library.check(switch(callback_id, 1), "record CUDA calls")
+        undo.callback(_unless_taken_over, switch, callback_id, 0)
+
+
+def _unless_taken_over(function: "ctypes._NamedFuncPointer", *args: object) -> None:
+    # Switching off now would leave torch.profiler with an empty profile.
+    if not holder.torch_profiler_is_running():
+        function(*args)
+
+
+def _discard() -> None:
+    """Leave nothing for the next client to find."""
+    _unless_taken_over(library.load().cuptiActivityFlushAll, _FORCED_FLUSH)
+    callbacks().kg_forget_lent()
+    callbacks().kg_free(ctypes.c_void_p(callbacks().kg_take((ctypes.c_size_t * 2)())))
