@@ -1,0 +1,1 @@
+"""Hardware counters: by replay with `count`, or live in a trace."""

@@ -1,0 +1,63 @@
+"""The half of CUPTI's profiler that knows each chip's metrics. It needs no GPU and no privilege."""
+
+import ctypes
+import functools
+import weakref
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from kgauge.cupti import profiler_calls as calls
+from kgauge.errors import InputError
+
+KINDS = ("counter", "ratio", "throughput")  # in the order of CUpti_MetricType
+
+
+class Properties(NamedTuple):
+    description: str
+    hardware: str
+    unit: str
+
+
+@functools.cache
+def supported_chips() -> tuple[str, ...]:
+    found = calls.GetSupportedChips().run()
+    return tuple(name.decode() for name in found.ppChipNames[: found.numChips])
+
+
+class Host:
+    """One chip's metrics."""
+
+    def __init__(self, chip: str) -> None:
+        if chip not in supported_chips():
+            raise InputError(
+                f"This copy of CUPTI does not know the chip {chip!r}. It knows: {', '.join(supported_chips())}."
+            )
+        self.handle = calls.HostInitialize(pChipName=chip.encode()).run().pHostObject
+        weakref.finalize(self, calls.HostDeinitialize(pHostObject=self.handle).status).atexit = False
+
+    def base_metrics(self, kind: str) -> list[str]:
+        found = calls.GetBaseMetrics(pHostObject=self.handle, metricType=KINDS.index(kind)).run()
+        return list(dict.fromkeys(name.decode() for name in found.ppMetricNames[: found.numMetrics]))
+
+    def sub_metrics(self, base: str, kind: str) -> list[str]:
+        query = calls.GetSubMetrics(pHostObject=self.handle, metricType=KINDS.index(kind), pMetricName=base.encode())
+        return [name.decode() for name in query.run().ppSubMetrics[: query.numOfSubmetrics]]
+
+    def properties(self, metric: str) -> Properties:
+        found = calls.GetMetricProperties(pHostObject=self.handle, pMetricName=metric.encode()).run()
+        return Properties(*((text or b"").decode() for text in (found.pDescription, found.pHwUnit, found.pDimUnit)))
+
+
+class Schedule:
+    """Which counters to read in which pass, for a list of metrics."""
+
+    def __init__(self, chip: str, metrics: Sequence[str]) -> None:
+        self.metrics = tuple(metrics)
+        self.names = calls.c_strings(metrics)
+        self.host = Host(chip)  # its own, since a host object never forgets a metric
+        handle = self.host.handle
+        calls.ConfigAddMetrics(pHostObject=handle, ppMetricNames=self.names, numMetrics=len(metrics)).run()
+        self.image = ctypes.create_string_buffer(calls.GetConfigImageSize(pHostObject=handle).run().configImageSize)
+        image = {"configImageSize": len(self.image), "pConfigImage": ctypes.addressof(self.image)}
+        calls.GetConfigImage(pHostObject=handle, **image).run()
+        self.passes: int = calls.GetNumOfPasses(**image).run().numOfPasses

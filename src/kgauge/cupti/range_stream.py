@@ -1,0 +1,128 @@
+"""Streams ranges out of a one-pass profiler. range_stream.c does the work, since it runs in launch callbacks."""
+
+import contextlib
+import ctypes
+import functools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kgauge.cupti import library
+from kgauge.cupti.profiler_calls import Call
+from kgauge.cupti.range_profiler import RangeProfiler
+from kgauge.runtime import native
+from kgauge.runtime.cache import Artifact, cache_key, cached
+from kgauge.runtime.cuda import driver
+
+GRAPH_RANGE = -1
+LOG_FULL = 12  # CUPTI_ERROR_MAX_LIMIT_REACHED
+MAX_LOG_BYTES = 256 << 20
+_BATCH_ENTRY, _MARK_ENTRY = 0, 1
+_DRIVER_DOMAIN = 1
+_STEPS = ("start", "stop", "push", "pop", "decode", "tally", "evaluate", "clear", "configure")
+
+
+class Mark(NamedTuple):
+    """A user range, by the host's monotonic clock."""
+
+    label: int  # GRAPH_RANGE, or what `push` was given
+    start_ns: int
+    end_ns: int
+    correlation_id: int
+
+
+class Batch(NamedTuple):
+    """What the profiler gathered between one start and the next stop."""
+
+    start_ns: int
+    end_ns: int
+    status: int
+    dropped: int
+    marks: list[Mark]
+    rows: list[list[float]]
+
+
+@functools.cache
+def callbacks() -> ctypes.CDLL:
+    compiler = native.host_compiler("c", "Collecting counters in a trace")
+    text = Path(__file__).with_suffix(".c").read_text()
+    flags = ["-O2", "-pthread", "-w", *(f"-I{path}" for path in library.include_dirs())]
+    key = cache_key(native.compiler_version(compiler), text, flags, library.version())
+    built = cached(key, lambda: Artifact(native.build_library(compiler, "c", text, flags), {}))
+    return native.load_library(built.code)
+
+
+@contextlib.contextmanager
+def subscribed() -> Iterator[bool]:
+    """Route launches through range_stream.c. It gives False if CUPTI's one subscription is taken."""
+    cupti, ours, subscriber = library.load(), callbacks(), ctypes.c_void_p()
+    if cupti.cuptiSubscribe(ctypes.byref(subscriber), ours.kg_on_call, None):
+        yield False
+        return
+    try:
+        index = 0
+        while hook := ours.kg_hook(index):
+            library.check(cupti.cuptiEnableCallback(1, subscriber, _DRIVER_DOMAIN, hook), "watch launches")
+            index += 1
+        yield True
+    finally:
+        # If torch.profiler finds the subscription taken when it first starts, it records no GPU work ever after.
+        cupti.cuptiUnsubscribe(subscriber)
+
+
+def _address(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+def _field(call: Call, name: str) -> int:
+    return int(ctypes.addressof(call) + getattr(type(call), name).offset)
+
+
+def begin(profiler: RangeProfiler, context: int, batch_ranges: int) -> int:
+    """Start collecting, and give CUPTI's status. `end` must follow."""
+    cuda: Any = driver.library()
+    steps: list[Call] = [getattr(profiler, name) for name in _STEPS]
+    setup = [word for step in steps for word in (_address(step.function()), ctypes.addressof(step))]
+    setup += [_field(profiler.tally, "numTotalRanges"), _field(profiler.decode, "numOfRangeDropped")]
+    setup += [_field(profiler.evaluate, "rangeIndex"), ctypes.addressof(profiler.values)]
+    setup += [context, _address(cuda.cuCtxPushCurrent_v2), _address(cuda.cuCtxPopCurrent_v2)]
+    setup += [len(profiler.values), batch_ranges, profiler.automatic, MAX_LOG_BYTES]
+    return int(callbacks().kg_open((ctypes.c_size_t * len(setup))(*setup)))
+
+
+def push(label: int) -> bool:
+    """Open a user range. It gives False if one is open already, or a graph is being captured."""
+    return bool(callbacks().kg_push(ctypes.c_int64(label)))
+
+
+def pop(label: int) -> None:
+    callbacks().kg_pop(ctypes.c_int64(label))
+
+
+def end(metrics: int) -> tuple[list[Batch], int]:
+    """Stop collecting. It gives the batches, and the status that cut the collection short, if any."""
+    log, words = ctypes.c_void_p(), ctypes.c_size_t()
+    failure = callbacks().kg_close(ctypes.byref(log), ctypes.byref(words))
+    return parse_log(ctypes.string_at(log, 8 * words.value) if words.value else b"", metrics), failure
+
+
+def parse_log(log: bytes, metrics: int) -> list[Batch]:
+    whole, real = np.frombuffer(log, np.int64), np.frombuffer(log, np.float64)
+    batches: list[Batch] = []
+    marks: list[Mark] = []
+    rows: list[list[float]] = []
+    at = 0
+    while at < len(whole):
+        entry, at = whole[at], at + 1
+        if entry == _BATCH_ENTRY:
+            start_ns, end_ns, status, dropped = whole[at : at + 4].tolist()
+            batches.append(Batch(start_ns, end_ns, status, dropped, marks, rows))
+            marks, rows = [], []
+        elif entry == _MARK_ENTRY:
+            marks.append(Mark(*whole[at : at + 4].tolist()))
+        else:
+            rows.append(real[at : at + metrics].tolist())
+        at += 4 if entry in (_BATCH_ENTRY, _MARK_ENTRY) else metrics
+    return batches
