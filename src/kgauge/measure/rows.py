@@ -6,7 +6,8 @@ from typing import Any
 from kgauge.errors import SetupError
 from kgauge.measure.benchmark_file import BenchmarkPoint
 from kgauge.measure.benchmarks import Skipped
-from kgauge.measure.sampling import Measurement, bench
+from kgauge.measure.measurement import Measurement
+from kgauge.measure.sampling import bench
 
 
 @dataclass(frozen=True)

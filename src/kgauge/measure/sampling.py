@@ -1,34 +1,16 @@
-"""`bench`."""
+"""`bench`, and how long to go on drawing samples."""
 
-import functools
-import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
-from kgauge.errors import InputError
-from kgauge.measure.timers import TIMERS
-from kgauge.runtime.libraries import arrays_in, current_stream
-from kgauge.runtime.selection import default_platform
-from kgauge.stats.location import median_interval
+from kgauge.measure.entry import Entry
+from kgauge.measure.measurement import Measurement
+from kgauge.measure.options import Options
+from kgauge.measure.sampler import Sampler
+from kgauge.stats.stopping import is_tight, next_count
 
-_MIN_SAMPLES, _MAX_SAMPLES = 6, 100
-
-
-@dataclass(frozen=True)
-class Measurement:
-    samples_us: tuple[float, ...]
-    timer: str
-    platform: str
-
-    @property
-    def median_us(self) -> float:
-        return statistics.median(self.samples_us)
-
-    @property
-    def ci_us(self) -> tuple[float, float]:
-        return median_interval(self.samples_us)
+_SHORTEST_BUDGET_S, _LONGEST_BUDGET_S, _BUDGET_SAMPLES = 0.012, 0.5, 100
 
 
 def bench(
@@ -37,25 +19,57 @@ def bench(
     *,
     kwargs: Mapping[str, Any] | None = None,
     timer: str = "auto",
+    cache: str = "cold",
+    mode: str = "auto",
     setup: Callable[[], Any] | None = None,
     max_time_s: float | None = None,
+    sustain_s: float = 0.0,
+    nbytes: float | None = None,
+    flops: float | None = None,
 ) -> Measurement:
-    """Time `fn(*args, **kwargs)` with a cold L2."""
-    arrays = list(arrays_in((args, kwargs)))
-    platform = default_platform(arrays)
-    if timer == "auto":
-        timer = "host" if platform.name == "sim" else "cuda_event"
-    if timer not in TIMERS:
-        raise InputError(f"Unknown timer {timer!r}. Use one of: auto, {', '.join(TIMERS)}.")
-    stream = current_stream(platform.device, arrays)
-    bracket, work = TIMERS[timer](platform, stream), functools.partial(fn, *args, **(kwargs or {}))
-    flush = platform.allocate(8 * platform.info.l2_bytes if platform.name == "cuda" else 0)
-    bracket.time_us(work)
-    samples: list[float] = []
-    deadline = time.monotonic() + (0.1 if max_time_s is None else max_time_s)
-    while len(samples) < _MIN_SAMPLES or (len(samples) < _MAX_SAMPLES and time.monotonic() < deadline):
-        if setup:
-            setup()
-        platform.fill(flush.pointer, 0, flush.nbytes, stream)
-        samples.append(bracket.time_us(work))
-    return Measurement(tuple(samples), timer, platform.name)
+    """Time the GPU work of `fn(*args, **kwargs)`.
+
+    timer: "auto", "cuda_event", "globaltimer", "cupti" or "host".
+    cache: "cold" empties L2 before each call, "warm" does not, and "rotate" calls back to back on copies of `args`.
+    mode: "loop" launches, "graph" replays a captured graph, and "auto" chooses.
+    setup: runs before each sample, outside the bracket.
+    max_time_s: the budget for sampling, which ends sooner once the median is known to ±0.5%.
+    sustain_s: how long to load the card first, so that power limits show.
+    nbytes, flops: what one call moves and computes, to show rates.
+    """
+    options = Options(
+        timer=timer, cache=cache, mode=mode, setup=setup, max_time_s=max_time_s, sustain_s=sustain_s,
+        nbytes=nbytes, flops=flops,
+    )  # fmt: skip
+    with Sampler(options, (args, kwargs)) as sampler:
+        entry = sampler.add(fn, args, kwargs)
+        draw_until(sampler, [entry], all_tight)
+        if entry.error:
+            raise entry.error
+        return sampler.measurement(entry)
+
+
+def all_tight(entries: Sequence[Entry]) -> bool:
+    return all(is_tight(entry.samples_us, entry.resolution_us) for entry in entries)
+
+
+def draw_until(
+    sampler: Sampler, entries: Sequence[Entry], enough: Callable[[Sequence[Entry]], bool], budgets: float = 1.0
+) -> None:
+    """Draw until the entries that still work are `enough`, or `max_time_s`, else `budgets` default ones, is spent."""
+    sampler.warm_up(entries)
+    started, taken, count = time.perf_counter(), 0, next_count(0, 0.0, 0.0)
+    while count:
+        sampler.draw(entries, count)
+        taken += count
+        entries = [entry for entry in entries if entry.error is None]
+        if not entries or enough(entries):
+            return
+        budget_s = sampler.options.max_time_s
+        if budget_s is None:
+            budget_s = budgets * sum(default_budget_s(entry.median_us * entry.calls_per_sample) for entry in entries)
+        count = next_count(taken, time.perf_counter() - started, budget_s)
+
+
+def default_budget_s(sample_us: float) -> float:
+    return min(max(_BUDGET_SAMPLES * sample_us / 1e6, _SHORTEST_BUDGET_S), _LONGEST_BUDGET_S)

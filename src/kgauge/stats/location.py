@@ -1,4 +1,4 @@
-"""Where a sample lies: the median with its interval, and the geometric mean."""
+"""Where a sample lies: the median with its interval, and means."""
 
 import functools
 import math
@@ -30,3 +30,9 @@ def _interval_rank(count: int, confidence: float) -> int:
 
 def geometric_mean(values: Sequence[float]) -> float:
     return math.exp(math.fsum(map(math.log, values)) / len(values))
+
+
+def trimmed_mean(values: Sequence[float], dropped: int) -> float:
+    """The mean without the `dropped` lowest and the `dropped` highest."""
+    kept = sorted(values)[dropped : len(values) - dropped]
+    return math.fsum(kept) / len(kept)

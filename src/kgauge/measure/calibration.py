@@ -1,0 +1,75 @@
+"""What a bracket adds to the work inside it.
+
+An empty bracket does not show that, since it launches nothing. One around an empty kernel does, once the kernel's
+own time, the floor, is known: that is the slope between graphs of few and of many empty kernels.
+"""
+
+import functools
+import statistics
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from kgauge.cupti.holder import holder_of
+from kgauge.errors import MeasureError
+from kgauge.measure.kernels import kernels_on
+from kgauge.measure.rig import Job, Rig
+from kgauge.measure.timers import SLOTS
+from kgauge.measure.work import capture
+from kgauge.runtime.bounded import BoundedDict
+from kgauge.runtime.libraries import ArrayLibrary
+from kgauge.stats.location import trimmed_mean
+
+_FEW, _MANY, _SLOPE_SAMPLES = 100, 300, 5
+_ATTEMPTS = 3
+_SMALLEST_US = 1e-3
+
+
+class Calibration(NamedTuple):
+    bias_us: float = 0.0
+    floor_us: float = _SMALLEST_US  # the shortest work that the timer can tell from none
+
+
+_known: BoundedDict[tuple[Any, ...], Calibration] = BoundedDict(256)
+
+
+def calibrate(
+    rig: Rig, timer: str, stream: int, *, flush: bool, graph_by: Sequence[ArrayLibrary] | None = None
+) -> Calibration:
+    """Measured once for each device, timer, state of the cache and way of launching."""
+    if not rig.timer(timer).calibrated:
+        return Calibration()
+    # A profiler that is recording adds to every launch.
+    profiled = holder_of("activity") or holder_of("profiler")
+    owner = None if graph_by is None else tuple(library.name for library in graph_by[:1])
+    key = (rig.platform, timer, flush, owner, profiled, rig.on_gpu and rig.gate.name)
+    return _known.get(key) or _known.put(key, _measure(rig, timer, stream, flush, graph_by))
+
+
+def _measure(rig: Rig, timer: str, stream: int, flush: bool, graph_by: Sequence[ArrayLibrary] | None) -> Calibration:
+    empty = kernels_on(rig.platform).empty
+
+    def graph_of(count: int, libraries: Sequence[ArrayLibrary]) -> Callable[[], None]:
+        graph = capture(lambda side: [empty(side, 0) for _ in range(count)], rig.platform, libraries)
+        return functools.partial(graph.launch, stream)
+
+    def readings(work: Callable[[], None], count: int, flush: bool) -> list[float]:
+        work()
+        job, found = Job(work, flush=flush, host_ns=20e3), list[float]()
+        for _ in range(_ATTEMPTS):
+            found += [sample.reading.raw_us for sample in rig.run([job] * count, timer, stream)[1:] if sample]
+            if len(found) > count // 2:
+                return found
+        raise no_valid_samples(timer)
+
+    few, many = (statistics.median(readings(graph_of(n, ()), _SLOPE_SAMPLES + 1, False)) for n in (_FEW, _MANY))
+    floor_us = max((many - few) / (_MANY - _FEW), _SMALLEST_US)
+    one = readings(functools.partial(empty, stream, 0) if graph_by is None else graph_of(1, graph_by), SLOTS, flush)
+    # The mean of the middle half resolves less than one step of the clock, which a median cannot.
+    return Calibration(trimmed_mean(one, len(one) // 4) - floor_us, floor_us)
+
+
+def no_valid_samples(timer: str) -> MeasureError:
+    return MeasureError(
+        f"The {timer} timer gives negative times, as events can under confidential compute. "
+        f'Use timer="{"host" if timer == "globaltimer" else "globaltimer"}".'
+    )

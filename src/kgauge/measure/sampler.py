@@ -1,0 +1,219 @@
+"""Draws samples from several callables in turn, so that drift falls on all of them alike."""
+
+import random
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Self
+
+from kgauge.errors import InputError, MeasureError
+from kgauge.measure.calibration import calibrate, no_valid_samples
+from kgauge.measure.card import card_of
+from kgauge.measure.entry import Entry
+from kgauge.measure.inspection import capture_checked, inspect, run_untimed, why_no_graph
+from kgauge.measure.measurement import Measurement
+from kgauge.measure.options import Options
+from kgauge.measure.rig import Job, Rig, borrow_rig
+from kgauge.measure.rotation import Copies, plan_ring
+from kgauge.measure.timer_choice import TimerChoice, announced, choose_timer
+from kgauge.measure.timers import SLOTS
+from kgauge.measure.work import bind, cannot_capture, capturing_libraries, dispatches_later, settle, visible_arrays
+from kgauge.runtime.libraries import current_stream, view_of
+from kgauge.runtime.platform import Platform
+from kgauge.runtime.selection import default_platform
+
+_QUEUE_LAUNCHES = 512  # the host blocks once about a thousand launches wait on a stream
+_BRACKET_LAUNCHES = 6
+_MAX_FRUITLESS_PASSES = 8
+_SIM_COPIES = 4
+
+
+class Sampler:
+    """`arrays` is anything that holds the work's arrays. They choose the device and the stream."""
+
+    def __init__(self, options: Options, arrays: Any = (), platform: Platform | None = None) -> None:
+        found = visible_arrays(arrays)
+        self.options = options
+        self.platform = platform or default_platform(found)
+        self.stream = current_stream(self.platform.device, found)
+        if self.platform.is_capturing(self.stream):
+            raise MeasureError("Nothing can be timed while a graph is being captured. Measure before the capture.")
+        self._choice = choose_timer(options.timer, self.platform.name)
+        self._copies = Copies(self.platform, self.stream)
+        self._entries: list[Entry] = []
+        self._shuffle = random.Random(0).shuffle
+        self._sustained = False
+
+    @property
+    def timer(self) -> str:
+        return self._choice.name
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for entry in self._entries:
+            self.release(entry)
+        self._copies = Copies(self.platform, self.stream)
+
+    def add(
+        self,
+        fn: Callable[..., Any],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        setup: Callable[[], Any] | None = None,
+    ) -> Entry:
+        """Warm `fn` up and find out what it does. `setup` runs before each of its calls, after the shared one."""
+        job = Job(bind(fn, args, kwargs), _in_turn(self.options.setup, setup), flush=self.options.cache == "cold")
+        if self.options.cache == "rotate" and not self._copies.arrays((args, kwargs)):
+            raise InputError('cache="rotate" copies the arrays in args, and there are none on the device. Pass them.')
+        with borrow_rig(self.platform) as rig:
+            result = run_untimed(job, self.platform)
+            arrays = visible_arrays((args, kwargs, result))
+            libraries = capturing_libraries(self.platform, arrays)
+            dtypes = (view_of(array).dtype for array in arrays)
+            float_bits = {8 * dtype.itemsize for dtype in dtypes if dtype.kind == "f"}
+            call_bytes = self._copies.nbytes(arrays) if self.options.cache == "rotate" else 0
+            asynchronous = rig.on_gpu and dispatches_later(result)
+            del result, arrays  # they may fill most of the memory
+            entry = Entry(job, inspect(job, self.platform, self.stream), float_bits)
+            if asynchronous and entry.seen.launches is None:
+                entry.seen.other_streams, entry.seen.unchecked_because = 1, ""
+            if self.options.cache == "rotate":
+                self._rotate(entry, fn, args, kwargs or {}, call_bytes)
+            launches = (entry.seen.launches or 0) * entry.calls_per_sample
+            entry.seen.queue_overflows = launches > _QUEUE_LAUNCHES
+            if self._wants_graph(entry):
+                cause = "JAX has its own stream" if asynchronous else None
+                cause = cause or why_no_graph(job, entry.seen, libraries, rig, self.stream)
+                try:
+                    if cause:
+                        raise cannot_capture(cause)
+                    work = job.work
+                    job.work = capture_checked(lambda _: work(), launches, libraries, rig, self.stream)
+                    run_untimed(job, self.platform)
+                    entry.graph_by, entry.seen.queue_overflows = libraries, False
+                except MeasureError:
+                    if self.options.mode == "graph":
+                        raise
+        if entry.seen.other_streams and entry.graph_by is None and self._choice.detected:
+            name = "host" if entry.seen.launches is None else "cupti"
+            self._choice = announced(TimerChoice(name, "the work uses another stream than the current one"))
+        self._entries.append(entry)
+        return entry
+
+    def draw(self, entries: Sequence[Entry], count: int) -> None:
+        """Give each entry `count` more samples. One that raises keeps the error and drops out."""
+        wanted = {entry: len(entry.samples_us) + count for entry in entries}
+        with borrow_rig(self.platform) as rig:
+            self._begin(rig, [entry for entry in wanted if entry.error is None])
+            fruitless = 0
+            while missing := {e: n - len(e.samples_us) for e, n in wanted.items() if _lacks(e, n)}:
+                before = sum(len(entry.samples_us) for entry in missing)
+                for batch in _batches(self._rounds(missing)):
+                    self._take(rig, batch)
+                fruitless = fruitless + 1 if sum(len(entry.samples_us) for entry in missing) == before else 0
+                if fruitless > _MAX_FRUITLESS_PASSES:
+                    raise no_valid_samples(self.timer)
+
+    def warm_up(self, entries: Sequence[Entry]) -> None:
+        """Calibrate, and load the card if asked to. `draw` does so too; call this first to keep it off a budget."""
+        with borrow_rig(self.platform) as rig:
+            self._begin(rig, entries)
+
+    def measurement(self, entry: Entry) -> Measurement:
+        entry.seen.other_processes = card_of(self.platform).other_processes()
+        return entry.measurement(self.options, self.platform)
+
+    def release(self, entry: Entry) -> None:
+        """Free the entry's graph and arguments. Its samples stay."""
+        entry.job.work, entry.job.setup = _released, None
+
+    def _rotate(
+        self, entry: Entry, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], call_bytes: int
+    ) -> None:
+        job, info = entry.job, self.platform.info
+        max_calls = _SIM_COPIES if self.platform.name == "sim" else _QUEUE_LAUNCHES // (entry.seen.launches or 2)
+        ring = plan_ring(call_bytes, info.l2_bytes, call_bytes / info.peak_bytes_per_s * 1e6, max_calls)
+        job.work, job.flush = self._copies.rotating(fn, args, kwargs, ring), not ring.exceeds_l2
+        entry.calls_per_sample = ring.calls
+        self.platform.synchronize()
+        run_untimed(job, self.platform)  # the allocator grows to hold the results
+
+    def _wants_graph(self, entry: Entry) -> bool:
+        """A gate hides the host as well as a graph does, until the launches no longer fit behind it."""
+        if self.options.mode == "auto":  # a graph would not see what a set-up rebinds
+            return entry.seen.queue_overflows and entry.job.setup is None and not entry.seen.other_streams
+        return self.options.mode == "graph"
+
+    def _begin(self, rig: Rig, entries: Sequence[Entry]) -> None:
+        for entry in entries:
+            entry.job.rewarm = self.options.cache == "warm" and len(self._entries) > 1
+            if entry.timer is None:
+                entry.calibration = calibrate(
+                    rig, self.timer, self.stream, flush=entry.job.flush, graph_by=entry.graph_by
+                )
+                entry.resolution_us = rig.timer(self.timer).resolution_us / entry.calls_per_sample
+                entry.timer = self._choice
+        if entries and self.options.sustain_s and not self._sustained:
+            self._sustained = True
+            _sustain([entry.job for entry in entries], self.options.sustain_s, self.platform)
+
+    def _rounds(self, missing: Mapping[Entry, int]) -> Iterator[Entry]:
+        # An entry's first sample is warm-up, since it is the first to meet this gate and bracket.
+        yield from (entry for entry in missing if not entry.warm)
+        for index in range(max(missing.values())):
+            due = [entry for entry, count in missing.items() if count > index]
+            self._shuffle(due)
+            yield from due
+
+    def _take(self, rig: Rig, batch: Sequence[Entry]) -> None:
+        assert batch[0].timer is not None
+        samples = rig.run([entry.job for entry in batch], batch[0].timer.name, self.stream)
+        for entry, sample in zip(batch, samples, strict=True):
+            entry.seen.throttled_by |= rig.throttled_by
+            if sample and entry.warm:
+                entry.keep(sample)
+            entry.warm = True
+
+
+def _lacks(entry: Entry, count: int) -> bool:
+    return entry.error is None and len(entry.samples_us) < count
+
+
+def _batches(order: Iterator[Entry]) -> Iterator[list[Entry]]:
+    """Runs of samples that share a timer, and fit its slots and the launch queue."""
+    batch: list[Entry] = []
+    queued = 0
+    for entry in order:
+        launches = 1 if entry.graph_by is not None else (entry.seen.launches or 1) * entry.calls_per_sample
+        cost = launches * (1 + entry.job.rewarm) + _BRACKET_LAUNCHES
+        if batch and (len(batch) == SLOTS or queued + cost > _QUEUE_LAUNCHES or entry.timer != batch[0].timer):
+            yield batch
+            batch, queued = [], 0
+        batch.append(entry)
+        queued += cost
+    if batch:
+        yield batch
+
+
+def _sustain(jobs: Sequence[Job], seconds: float, platform: Platform) -> None:
+    """Keep the card busy. The calls between two waits double until they take 10 ms, so little is queued at the end."""
+    deadline, calls = time.monotonic() + seconds, 1
+    while (started := time.monotonic()) < deadline:
+        for job in jobs:
+            results = None
+            for _ in range(calls):
+                results = job.attempt_call()
+            settle(results)
+        platform.synchronize()
+        calls *= 2 if time.monotonic() - started < 0.005 else 1
+
+
+def _in_turn(*steps: Callable[[], Any] | None) -> Callable[[], Any] | None:
+    given = [step for step in steps if step is not None]
+    return (lambda: [step() for step in given]) if given else None
+
+
+def _released() -> None:
+    raise MeasureError("This entry was released, and cannot be sampled again.")

@@ -1,0 +1,77 @@
+"""A user's callable as work on a device: where it runs, when it is done, and how to record it into a graph."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from kgauge.errors import InputError, MeasureError
+from kgauge.runtime.libraries import ArrayLibrary, arrays_in, gpu_libraries, view_of
+from kgauge.runtime.platform import Graph, Platform
+
+
+def bind(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Callable[[], Any]:
+    if not callable(fn):
+        raise InputError(f"Cannot time a {type(fn).__name__}. Pass the function itself, not what it returns.")
+    if not isinstance(args, tuple | list):
+        raise InputError(f"args must be a tuple, not a {type(args).__name__}. Write args=(x,).")
+    if kwargs is not None and not isinstance(kwargs, Mapping):
+        raise InputError(f"kwargs must be a dict, not a {type(kwargs).__name__}.")
+    return functools.partial(fn, *args, **(kwargs or {}))
+
+
+def visible_arrays(value: Any) -> list[Any]:
+    """The arrays in `value` that kgauge can see. Others, such as sparse ones, are only passed along."""
+    found = []
+    for array in arrays_in(value):
+        with contextlib.suppress(InputError, RuntimeError):
+            view_of(array)
+            found.append(array)
+    return found
+
+
+def _pending(result: Any) -> list[Any]:
+    if isinstance(result, dict):
+        result = list(result.values())
+    if isinstance(result, tuple | list):
+        return [array for item in result for array in _pending(item)]
+    return [result] if hasattr(result, "block_until_ready") else []
+
+
+def dispatches_later(result: Any) -> bool:
+    """Whether `result` is JAX's, which queues work from its own thread and on its own stream."""
+    return bool(_pending(result))
+
+
+def settle(result: Any) -> None:
+    """Wait for work that synchronising the device would miss, because it may not be queued yet."""
+    for array in _pending(result):
+        array.block_until_ready()
+
+
+def capturing_libraries(platform: Platform, arrays: Iterable[Any]) -> list[ArrayLibrary]:
+    """The libraries whose current stream can be switched to one that is being captured."""
+    return [library for library in gpu_libraries(arrays) if library.current_stream(platform.device) is not None]
+
+
+def capture(work: Callable[[int], Any], platform: Platform, libraries: Sequence[ArrayLibrary]) -> Graph:
+    """Record `work(stream)`, with `stream` current in all of `libraries`. The first one owns the graph."""
+    if not libraries:
+        return platform.capture(work)
+    owner, *others = libraries
+
+    def on_the_owners_stream() -> Any:
+        stream = owner.current_stream(platform.device) or 0
+        with contextlib.ExitStack() as stack:
+            for library in others:
+                stack.enter_context(library.use_stream(stream, platform.device))
+            return work(stream)
+
+    try:
+        return owner.capture(on_the_owners_stream, platform)
+    except Exception as error:
+        raise cannot_capture(f"{type(error).__name__}: {error}".splitlines()[0]) from error
+
+
+def cannot_capture(cause: str) -> MeasureError:
+    return MeasureError(f'Cannot capture the callable into a graph: {cause}. Launch it directly, with mode="loop".')
