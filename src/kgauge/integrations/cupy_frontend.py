@@ -1,6 +1,7 @@
 """`fuse` on CuPy arrays."""
 
-from collections.abc import Hashable, Sequence
+import contextlib
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import cupy
@@ -8,7 +9,43 @@ import cupy
 from kgauge.integrations.cupy_arrays import LIBRARY
 from kgauge.integrations.numpy_arrays import from_numpy_dtype
 from kgauge.integrations.numpy_frontend import ArrayFrontend
-from kgauge.pointwise.frontend import Spec, plain_key
+from kgauge.integrations.numpy_traced import TracedArray, apply
+from kgauge.pointwise.frontend import Refusal, Spec, plain_key
+from kgauge.pointwise.traced import NOT_POINTWISE
+
+
+class _History:
+    """cupy.round and a few others take a stand-in only while they believe that cupy.fuse is tracing."""
+
+    def call_ufunc(self, ufunc: Any, *args: Any, **kwargs: Any) -> Any:
+        traced = next((x for x in args if isinstance(x, TracedArray)), None)
+        if traced is None:
+            with _fusing(None):
+                return ufunc(*args, **kwargs)
+        plain = {
+            "cupy_round": cupy.round,
+            "cupy_clip": cupy.clip,
+            "cupy_where": cupy.where,
+            "cupy_real": cupy.real,
+            "cupy_imag": cupy.imag,
+        }
+        if ufunc.name in plain:
+            return apply(ufunc.name.removeprefix("cupy_"), plain[ufunc.name], *args, **kwargs)
+        return traced.__cupy_override_elementwise_kernel__(ufunc, *args, **kwargs)
+
+    def call_reduction(self, kernel: Any, *args: Any, **kwargs: Any) -> Any:
+        raise Refusal(f"the reduction {kernel.name.removeprefix('cupy_')}", NOT_POINTWISE)
+
+
+@contextlib.contextmanager
+def _fusing(history: _History | None) -> Iterator[None]:
+    state = vars(cupy._core._fusion_thread_local.thread_local)
+    before = state.get("history"), state.get("is_new_fusing", False)
+    state.update(history=history, is_new_fusing=history is not None)
+    try:
+        yield
+    finally:
+        state.update(history=before[0], is_new_fusing=before[1])
 
 
 class CupyFrontend(ArrayFrontend):
@@ -18,6 +55,13 @@ class CupyFrontend(ArrayFrontend):
     def sample(self, spec: Spec, device: int) -> Any:
         # Empty, so that nothing is compiled, launched or allocated. CuPy's results are in C order in any case.
         return self.library.allocate((0,), (1,), spec.dtype, device)
+
+    def tracing(self) -> contextlib.AbstractContextManager[Any]:
+        return _fusing(_History())
+
+    def run_on_samples(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        with _fusing(None):
+            return function(*args, **kwargs)
 
     def describe(self, result: Any) -> Spec:
         return Spec(from_numpy_dtype(result.dtype), (), ())

@@ -68,7 +68,12 @@ def _nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, n
 
 
 def _power(base: Any, exponent: Any) -> Expr:
-    return Expr("scalar_power" if is_number(exponent) else "power", base, exponent)
+    general = Expr("power", base, exponent)
+    if is_number(exponent) and isinstance(exponent, float) and base.dtype.kind == "f" and base.dtype.itemsize > 1:
+        return Expr(
+            "where", Expr("equal", Expr("full", exponent), 0.5), Expr("sqrt", base), general
+        )  # NumPy's shortcut
+    return general
 
 
 def _filled(value: Any, x: Any, dtype: Any = None) -> Expr:
@@ -121,4 +126,6 @@ def _cupy_remainder(a: Any, b: Any) -> Expr:
 CUPY_SPELLINGS = NUMPY_SPELLINGS | {
     "floor_divide": _cupy_floor_divide,
     "remainder": _cupy_remainder,
+    "power": _plain("power"),
+    "real": _plain("positive"),
 }

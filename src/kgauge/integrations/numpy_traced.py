@@ -41,23 +41,25 @@ class TracedArray(Traced):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
+        if name == "imag":
+            return apply(name, _imag, self)
         if name not in ("astype", "clip", "round", "copy", "conj", "conjugate"):
             raise Refusal(f"the method {name}", NOT_POINTWISE)
-        return functools.partial(_apply, name, _method(name), self)
+        return functools.partial(apply, name, _method(name), self)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
         if method != "__call__":
             raise Refusal(f"{ufunc.__name__}.{method}", NOT_POINTWISE)
-        return _apply(ufunc.__name__, ufunc, *args, **kwargs)
+        return apply(ufunc.__name__, ufunc, *args, **kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         name = function.__name__
-        return _VIEWS[name](*args, **kwargs) if name in _VIEWS else _apply(name, function, *args, **kwargs)
+        return _VIEWS[name](*args, **kwargs) if name in _VIEWS else apply(name, function, *args, **kwargs)
 
     def __cupy_override_elementwise_kernel__(self, kernel: Any, *args: Any, **kwargs: Any) -> Any:
         if type(kernel).__name__ != "ufunc":  # a user's own ElementwiseKernel may have any name
             raise Refusal(f"the kernel {kernel.name}", NOT_POINTWISE)
-        return _apply(
+        return apply(
             kernel.name.removeprefix("cupyx_scipy_special_").removeprefix("cupyx_scipy_").removeprefix("cupy_"),
             kernel,
             *args,
@@ -65,12 +67,15 @@ class TracedArray(Traced):
         )
 
 
+_imag = operator.attrgetter("imag")
+
+
 @functools.cache
 def _method(name: str) -> Callable[..., Any]:
     return lambda array, *args, **kwargs: getattr(array, name)(*args, **kwargs)
 
 
-def _apply(name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def apply(name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     trace = next(x for x in (*args, *kwargs.values(), *_outs(kwargs)) if isinstance(x, Traced))._trace
     spellings = CUPY_SPELLINGS if trace.frontend.library.name == "cupy" else NUMPY_SPELLINGS
     if name not in spellings:
@@ -124,7 +129,7 @@ _VIEWS: dict[str, Callable[..., Any]] = {
 
 
 def _python_operator(name: str, function: Callable[..., Any], *operands: Any) -> Any:
-    return _apply(OPERATOR_NAMES[name], function, *operands)
+    return apply(OPERATOR_NAMES[name], function, *operands)
 
 
 add_python_operators(TracedArray, _python_operator)

@@ -35,5 +35,7 @@ def ask(
     if (known := _answers.get(key)) is not None:
         return known
     samples = [frontend.sample(x, device) if isinstance(x, Spec) else x for x in values]
-    result = function(*samples[: len(args)], **dict(zip(kwargs, samples[len(args) :], strict=True)))
+    result = frontend.run_on_samples(
+        function, samples[: len(args)], dict(zip(kwargs, samples[len(args) :], strict=True))
+    )
     return _answers.put(key, frontend.describe(result))

@@ -85,8 +85,8 @@ def _program(graph: Graph, variant: _Variant, options: CodeOptions) -> Program:
         "",
         _kernel_text(variant.kernel_file),
     ]
-    # Eager rounds a product before it adds, so the compiler must not contract the two.
-    return Program("\n".join(lines), name, options=("--fmad=false",), describe=False)
+    # Eager rounds a product before it adds, so the compiler must not contract the two. --minimal only saves time.
+    return Program("\n".join(lines), name, options=("--fmad=false", "--minimal"), describe=False)
 
 
 @functools.cache
@@ -102,6 +102,7 @@ def _lookup(result: str, name: str, values: Sequence[object]) -> str:
 def _compute_function(graph: Graph, options: CodeOptions) -> list[str]:
     lowered = lower(graph, eager_rounding=options.eager_rounding)
     return [
+        f"constexpr int OPERATIONS = {len(lowered.statements)};",
         "KG_INLINE void compute(Pack* packs, const Scalars& scalars) {",
         *(f"  {c_type(graph.nodes[node].dtype)} out{k}[VECTOR];" for k, node in enumerate(graph.outputs)),
         "  KG_UNROLL for (int lane = 0; lane < VECTOR; ++lane) {",

@@ -1,7 +1,8 @@
 """The seam between `fuse` and one array library: how it spells operations, and how to call it quickly."""
 
 import abc
-from collections.abc import Callable, Hashable, Sequence
+import contextlib
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kgauge.pointwise.graph import CastRule
@@ -55,10 +56,17 @@ class Frontend(abc.ABC):
     def sample(self, spec: Spec, device: int) -> Any:
         """A tiny array of ones, on which the library's own functions show their result's dtype and layout."""
 
+    def run_on_samples(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        return function(*args, **kwargs)
+
     def describe(self, result: Any) -> Spec:
         """What a function gave for samples."""
         view = self.library.view(result)
         return Spec(view.dtype, view.shape, view.strides)
+
+    def tracing(self) -> contextlib.AbstractContextManager[Any]:
+        """Surrounds the run of the user's function."""
+        return contextlib.nullcontext()
 
     def mode(self) -> Hashable:
         """Any global state that changes what the library's functions give."""

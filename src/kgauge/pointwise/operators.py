@@ -98,7 +98,7 @@ _ROWS = (
        gradient=lambda g, y, a, b: (g, -g * a.floor_divide(b))),
     Op("fmod", 2, "fmod({0}, {1})", "kg::int_fmod({0}, {1})", _STEP,
        gradient=lambda g, y, a, b: (g, -g * a.trunc_divide(b))),
-    Op("power", 2, "pow({0}, {1})", "kg::int_power({0}, {1})", ulps=4, gradient=_power_gradient),
+    Op("power", 2, "kg::power({0}, {1})", "kg::int_power({0}, {1})", ulps=4, gradient=_power_gradient),
     Op("scalar_power", 2, "kg::scalar_power({0}, {1})", "kg::int_power({0}, {1})", ulps=4, gradient=_power_gradient),
     Op("lerp", 3, "kg::interpolate({0}, {1}, {2})", ulps=2,
        gradient=lambda g, y, a, b, w: (g * (1 - w), g * w, g * (b - a))),

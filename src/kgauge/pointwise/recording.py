@@ -60,7 +60,8 @@ def record(
             for position, (value, view) in enumerate(zip(call.args, call.views, strict=True))
         ]
         split = len(stand_ins) - len(call.names)
-        returned = function(*stand_ins[:split], **dict(zip(call.names, stand_ins[split:], strict=True)))
+        with frontend.tracing():
+            returned = function(*stand_ins[:split], **dict(zip(call.names, stand_ins[split:], strict=True)))
         values, rebuild = _flatten(returned)
         if not values or not all(isinstance(x, Traced) and x._trace is trace for x in values):
             raise Refusal(

@@ -2,15 +2,17 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from kgauge.integrations.common_spellings import clamp, round_to_decimals
 from kgauge.pointwise.frontend import Expr, Wide
+from kgauge.pointwise.graph import is_narrow
 from kgauge.pointwise.operators import OPERATORS
 from kgauge.pointwise.symbols import derive, is_number
+from kgauge.pointwise.traced import Traced
 from kgauge.runtime.arrays import HOST
 
 _SAME_NAME = """
@@ -166,11 +168,30 @@ SPELLINGS: dict[str, Callable[..., Expr]] = {
     "softshrink": lambda input, lambd=0.5: _shrink(
         input, lambd, Expr("subtract", input, Expr("copysign", lambd, input))
     ),
-    "softsign": lambda input: Expr("divide", input, Expr("add", Expr("abs", input), 1)),
-    "tanhshrink": lambda input: Expr("subtract", input, Expr("tanh", input)),
     "dropout": _dropout,
     **dict.fromkeys(("clone", "contiguous"), _copy),
     "zeros_like": lambda input, **_: Expr("full", 0),
     "ones_like": lambda input, **_: Expr("full", 1),
     "full_like": lambda input, fill_value, **_: Expr("full", fill_value),
 }
+
+
+def compose(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """The result of a call that torch itself carries out in several steps, rounding each. None for any other."""
+    x = args[0] if args else None
+    if not isinstance(x, Traced):
+        return None
+    if name == "softsign":
+        return torch.div(x, torch.abs(x) + 1)
+    if name == "tanhshrink":
+        return x - torch.tanh(x)
+    if name == "glu":
+        first, second = torch.chunk(x, 2, *args[1:] or [kwargs.get("dim", -1)])
+        return first * second.sigmoid()
+    if not is_narrow(x._spec.dtype) or len(args) != 2:
+        return None
+    if name == "pow" and type(args[1]) in (int, float) and args[1] == 3:
+        return torch.square(x) * x
+    if name in ("div", "divide") and kwargs == {"rounding_mode": "trunc"}:
+        return torch.div(*args).trunc()
+    return None

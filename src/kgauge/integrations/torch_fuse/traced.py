@@ -11,7 +11,7 @@ import torch
 
 from kgauge.errors import InputError
 from kgauge.integrations.torch_arrays import to_torch_dtype, torch_device
-from kgauge.integrations.torch_fuse.spellings import SPELLINGS
+from kgauge.integrations.torch_fuse.spellings import SPELLINGS, compose
 from kgauge.pointwise import views
 from kgauge.pointwise.frontend import Refusal
 from kgauge.pointwise.symbols import is_number
@@ -129,9 +129,6 @@ class TracedTensor(Traced):
         name, kwargs = function.__name__.partition(".")[0].removeprefix("special_"), kwargs or {}
         if name in _VIEWS:
             return getattr(args[0], name)(*args[1:], **kwargs)
-        if name == "glu":
-            first, second = args[0].chunk(2, *args[1:] or [kwargs.get("dim", -1)])
-            return first * second.sigmoid()
         if name.startswith("__"):  # an operator of a real tensor
             return NotImplemented
         if name.endswith("_") and name[:-1] in SPELLINGS:
@@ -145,6 +142,8 @@ def _sizes(given: tuple[Any, ...]) -> list[int]:
 
 def apply(name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     in_place = kwargs.pop("inplace", False) or name.endswith("_")
+    if (composed := compose(name.removesuffix("_"), args, kwargs)) is not None:
+        return args[0]._become(composed, name) if in_place else composed
     if name.removesuffix("_") not in SPELLINGS:
         raise Refusal(name, NOT_POINTWISE)
     trace = next(x for x in (*args, *kwargs.values()) if isinstance(x, Traced))._trace

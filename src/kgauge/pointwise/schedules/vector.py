@@ -10,10 +10,10 @@ def plan(layout: Layout, device: DeviceInfo, knobs: Knobs) -> KernelShape:
         if layout.access(index) is Access.SCATTERED:
             raise Ineligible(f"{operand.name} has a stride of {operand.strides[-1]} along the output's fastest axis")
     width = layout.vector_width
-    streamed = sum(width * x.dtype.itemsize for x in layout.inputs if 0 not in x.strides)
-    # A thread needs about 32 bytes in flight to cover the memory's latency.
-    unroll = knobs.tile or (2 if streamed <= 16 else 1)
-    threads = knobs.threads or 256
+    # One pack for each thread is quickest, unless that is under 32 bytes: then starting blocks becomes the limit.
+    streamed = sum(width * x.dtype.itemsize for x in layout.operands if 0 not in x.strides)
+    threads, unroll = (256, 1) if streamed >= 32 else (128, 2)
+    threads, unroll = knobs.threads or threads, knobs.tile or unroll
     blocks = ceil_div(layout.count, threads * unroll * width)
     return KernelShape(
         "vector", "vector.cu", layout, width, (threads, 1, 1), blocks, {"THREADS": threads, "UNROLL": unroll}

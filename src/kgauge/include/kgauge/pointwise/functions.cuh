@@ -45,11 +45,13 @@ template <class T> KG_INLINE T float_floor_divide(T a, T b) {
   const T whole = floor(quotient);  // the division may have landed just under a whole number
   return quotient - whole > (T)0.5 ? whole + 1 : whole;
 }
+template <class T> KG_INLINE T power(T x, T exponent) { return exponent == 2 ? x * x : pow(x, exponent); }
+// torch's shortcuts for an exponent that is a Python number. The roots differ from pow at −0 and −infinity.
 template <class T> KG_INLINE T scalar_power(T x, T exponent) {
-  if (exponent == 2) return x * x;
+  if (exponent == 1) return x;
   if (exponent == 3) return x * x * x;
   if (exponent == -1) return 1 / x;
-  return exponent == (T)0.5 ? sqrt(x) : pow(x, exponent);
+  return exponent == (T)0.5 ? sqrt(x) : exponent == (T)-0.5 ? rsqrt(x) : power(x, exponent);
 }
 template <class T> KG_INLINE T log_add_exp(T a, T b) {
   return a == b ? a + (T)0.6931471805599453 : nan_max(a, b) + log1p(exp(-fabs(a - b)));
