@@ -20,6 +20,7 @@ from pointwise_suite import (
     bytes_moved,
     swiglu_of_halves,
 )
+from targets import target
 
 import kgauge as kg
 
@@ -135,10 +136,6 @@ def extra_bytes():
     before = torch.cuda.memory_allocated()
     result = kg.fuse(lambda x: (x * 2).exp() + x.sin())(a)
     return torch.cuda.max_memory_allocated() - before - result.nbytes
-
-
-def target(text, figure, met):
-    print(f"{'PASS' if met else 'MISS'}  {text}: {figure}")
 
 
 def main():

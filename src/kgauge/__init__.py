@@ -1,4 +1,4 @@
-"""Time, explain, tune and fuse GPU kernels. Only the names in `__all__` are public."""
+"""Time, explain, tune and fuse GPU kernels. Only the names that this package itself exports are public."""
 
 import ast
 import importlib
@@ -16,7 +16,8 @@ _MODULES = {
     if isinstance(statement, ast.ImportFrom) and statement.module
     for alias in statement.names
 }
-__all__ = sorted(_MODULES)
+# A star import must not need an optional framework.
+__all__ = sorted(name for name, module in _MODULES.items() if not module.startswith("kgauge.integrations"))
 
 
 def __getattr__(name: str) -> Any:
@@ -27,4 +28,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+    return [*_MODULES, "__version__"]

@@ -14,6 +14,7 @@ from kgauge.errors import TraceError as TraceError
 from kgauge.errors import TuneError as TuneError
 from kgauge.errors import TuningMissError as TuningMissError
 from kgauge.errors import UnsupportedError as UnsupportedError
+from kgauge.integrations.torch_fuse.backend import torch_backend as torch_backend
 from kgauge.measure.checks import close as close
 from kgauge.pointwise.fused import Fused as Fused
 from kgauge.pointwise.fused import fuse as fuse

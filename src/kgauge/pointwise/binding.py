@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from kgauge.errors import InputError
-from kgauge.pointwise import launcher, overlap, views
+from kgauge.pointwise import overlap, views
 from kgauge.pointwise.frontend import Frontend
+from kgauge.pointwise.launcher import make_launch, make_observed_launch, scalar_packer
 from kgauge.pointwise.layout import PACK_BYTES, Layout, Operand
 from kgauge.pointwise.plan import Options, Plan
 from kgauge.pointwise.recording import Recording, only
@@ -18,6 +19,8 @@ from kgauge.runtime.selection import platform_on
 
 Runner = Callable[[list[int], Sequence[Any]], Any]
 """Takes each argument's address and the arguments themselves. Arrays given as `out=` come last in both."""
+LaunchAll = Callable[[list[int], Sequence[Any], list[int]], None]
+"""As Runner, and then the address of each result."""
 
 
 class _Kernel(NamedTuple):
@@ -68,14 +71,12 @@ class Binding:
             )
         plan = Plan(graph, Layout(shape, tuple(inputs), tuple(outputs)), self.info, self.options)
         getters = [recording.scalars[index] for index in scalars]
-        return _Kernel(
-            plan, reads, writes, launcher.scalar_packer(graph.sources("scalar"), getters) if scalars else None
-        )
+        return _Kernel(plan, reads, writes, scalar_packer(graph.sources("scalar"), getters) if scalars else None)
 
     @functools.cached_property
     def run(self) -> Runner:
         allocators = [self.frontend.allocator(result.spec, self.device) for result in self.recording.results]
-        launch_all, pointer_of, rebuild = self._launch_all(), self.frontend.pointer_of, self.recording.rebuild
+        launch_all, pointer_of, rebuild = self.launcher(), self.frontend.pointer_of, self.recording.rebuild
         if self.outs:
             return self._run_into_outs(launch_all)
 
@@ -91,7 +92,7 @@ class Binding:
         if rebuild is not only or not in_order or kernel.pack_scalars or not kernel.plan.grid:
             return run
         (allocate,), current_stream = allocators, self.frontend.stream_getter(self.device)
-        launch = launcher.make_launch(kernel.plan, platform_on(self.device))
+        launch = make_launch(kernel.plan, platform_on(self.device))
 
         def run_plainly(pointers: list[int], args: Sequence[Any]) -> Any:
             """The common call, whose host time counts most: each argument read once, and one result."""
@@ -103,12 +104,12 @@ class Binding:
 
         return run_plainly
 
-    def _launch_all(self) -> Callable[[list[int], Sequence[Any], list[int]], None]:
+    def launcher(self) -> LaunchAll:
         platform, current_stream = platform_on(self.device), self.frontend.stream_getter(self.device)
         steps = [
             (
-                launcher.make_launch(plan, platform),
-                functools.cache(functools.partial(launcher.make_observed_launch, plan, platform)),
+                make_launch(plan, platform),
+                functools.cache(functools.partial(make_observed_launch, plan, platform)),
                 [(argument, view.pointer) for argument, view in reads],
                 writes,
                 pack_scalars,
@@ -130,7 +131,7 @@ class Binding:
 
         return launch_all
 
-    def _run_into_outs(self, launch_all: Callable[[list[int], Sequence[Any], list[int]], None]) -> Runner:
+    def _run_into_outs(self, launch_all: LaunchAll) -> Runner:
         first, rebuild = len(self.arguments), self.recording.rebuild
         conflicts = functools.lru_cache(maxsize=64)(self._conflicts)
 
@@ -157,7 +158,7 @@ class Binding:
         return self.frontend.library.allocate(spec.shape, spec.strides, spec.dtype, self.device)
 
     @functools.cached_property
-    def _detour(self) -> Callable[[tuple[ArrayView, ...]], Callable[[list[int], Sequence[Any], list[int]], None]]:
+    def _detour(self) -> Callable[[tuple[ArrayView, ...]], LaunchAll]:
         fixed = (
             self.recording,
             self.frontend,
@@ -166,7 +167,7 @@ class Binding:
             self.options._replace(schedule="auto"),
             self.arguments,
         )
-        return functools.lru_cache(maxsize=4)(lambda outs: Binding(*fixed, outs)._launch_all())
+        return functools.lru_cache(maxsize=4)(lambda outs: Binding(*fixed, outs).launcher())
 
     def _conflicts(self, *pointers: int) -> list[int]:
         """The outs that would be written before an input has been read, and so must go by way of a temporary."""

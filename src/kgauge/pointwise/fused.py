@@ -1,9 +1,9 @@
 """`fuse`, and the callable that it gives."""
 
-import enum
 import functools
 import os
 import re
+import sys
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, overload
@@ -11,9 +11,9 @@ from typing import Any, overload
 from kgauge import settings
 from kgauge.errors import FuseError, InputError
 from kgauge.pointwise.binding import Binding, Runner
+from kgauge.pointwise.calls import Form, call_with, flatten, frontend_of, is_array
 from kgauge.pointwise.captures import Guard, find_guards
 from kgauge.pointwise.emit import CodeOptions
-from kgauge.pointwise.frontend import Frontend
 from kgauge.pointwise.launcher import ScalarMisfit
 from kgauge.pointwise.plan import Options, Plan
 from kgauge.pointwise.planner import SCHEDULES
@@ -25,18 +25,32 @@ from kgauge.runtime import plugins
 from kgauge.runtime.arrays import common_device
 from kgauge.runtime.bounded import BoundedDict
 from kgauge.runtime.device import DeviceInfo, target_named
-from kgauge.runtime.libraries import library_of
 from kgauge.runtime.selection import platform_on
 
 MAX_SIGNATURES = 1024
 _ROUNDINGS = ("once", "eager")
 
-_all_fused: "weakref.WeakSet[Fused]" = weakref.WeakSet()
+_all_fused: "weakref.WeakValueDictionary[str, Fused]" = weakref.WeakValueDictionary()
+_call_in_graph: Any = None
+
+
+def fused_named(handle: str) -> "Fused":
+    return _all_fused[handle]
+
+
+def _load_custom_op() -> bool:
+    global _call_in_graph
+    _call_in_graph = plugins.load("compile.torch")
+    return True
+
+
+# What torch.compiler.assume_constant_result does: Dynamo then runs the function instead of tracing it.
+_load_custom_op._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _forget_launchers() -> None:
     # A forked child's first call then takes the slow path, which says why CUDA cannot be used there.
-    for fused in _all_fused:
+    for fused in _all_fused.values():
         fused._runners.clear()
 
 
@@ -53,12 +67,17 @@ class Fused:
         self._signature: Callable[[Sequence[Any]], tuple[Hashable, list[int]]] = lambda args: (None, [])
         self._guards: list[Guard] = []
         self._constants_vary = False
-        _all_fused.add(self)
+        self._generation = 0  # counts changes to what the function reads from outside
+        # Random, so that torch.compile's caches never take another process's function for this one.
+        self._handle = os.urandom(12).hex()
+        _all_fused[self._handle] = self
 
     def __call__(self, *args: Any, out: Any = None, **kwargs: Any) -> Any:
         form = None
         if kwargs or out is not None:
-            args, form = _flatten(args, kwargs, out)
+            args, form = flatten(args, kwargs, out)
+        if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling() and _load_custom_op():
+            return _call_in_graph(self._handle, *(form or ((), 0)), *args)
         for read, name, value in self._guards:
             try:
                 if read(name) is not value:
@@ -79,15 +98,17 @@ class Fused:
 
     def plan(self, *args: Any, out: Any = None, target: str | None = None, **kwargs: Any) -> Plan:
         """How a call with these arguments would run: on their device, or on a `target` such as "H100"."""
-        args, form = _flatten(args, kwargs, out)
+        args, form = flatten(args, kwargs, out)
         info = None if target is None else target_named(target)
         find_guards(self._function)
         return (self._bind_symbolically(args, form, info) or self._bind(args, form, info, symbolic=False)).plan
 
-    def _first_call(self, args: Sequence[Any], form: "_Form | None") -> Any:
+    def _first_call(self, args: Sequence[Any], form: Form | None) -> Any:
         if any(isinstance(arg, Traced) for arg in args):  # inside another fused function
-            return _call_inline(self._function, args, form)
-        frontend = _frontend_of(args)
+            return call_with(self._function, args, form)
+        if any(type(arg).__name__ in ("FakeTensor", "FunctionalTensor") for arg in args):  # torch is tracing
+            return plugins.load("compile.torch")(self._handle, *(form or ((), 0)), *args)
+        frontend = frontend_of(args)
         self._check_guards()
         self._guards = find_guards(self._function)
         binding = self._bind_symbolically(args, form)
@@ -100,7 +121,7 @@ class Fused:
         except ScalarMisfit:
             return self._run_by_value(key, form)(pointers, args)
 
-    def _run_by_value(self, key: Hashable, form: "_Form | None") -> Runner:
+    def _run_by_value(self, key: Hashable, form: Form | None) -> Runner:
         """For a function that looks at its scalars. It is traced for each new value, but not compiled again."""
 
         def run(pointers: list[int], args: Sequence[Any]) -> Any:
@@ -114,7 +135,7 @@ class Fused:
         return run
 
     def _bind_symbolically(
-        self, args: Sequence[Any], form: "_Form | None", info: DeviceInfo | None = None
+        self, args: Sequence[Any], form: Form | None, info: DeviceInfo | None = None
     ) -> Binding | None:
         has_scalars = any(type(arg) in (int, float) for arg in args)
         if any(is_number(arg) and type(arg) not in (int, float, bool) for arg in args):
@@ -129,11 +150,11 @@ class Fused:
             raise
 
     def _bind(
-        self, args: Sequence[Any], form: "_Form | None", info: DeviceInfo | None = None, *, symbolic: bool
+        self, args: Sequence[Any], form: Form | None, info: DeviceInfo | None = None, *, symbolic: bool
     ) -> Binding:
         names, out_count = form or ((), 0)
-        frontend = _frontend_of(args)
-        views = [frontend.library.view(arg) if _is_array(arg) else None for arg in args]
+        frontend = frontend_of(args)
+        views = [frontend.library.view(arg) if is_array(arg) else None for arg in args]
         device = common_device([view for view in views if view])
         count = len(args) - out_count
         outs = [view for view in views[count:] if view]
@@ -148,6 +169,7 @@ class Fused:
         if not all(guard.holds() for guard in self._guards):
             self._runners.clear()
             self._guards = []
+            self._generation += 1
             self._constants_vary = True  # what has changed once will change again
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -155,57 +177,6 @@ class Fused:
 
     def __repr__(self) -> str:
         return f"fuse({getattr(self._function, '__qualname__', self._function)})"
-
-
-_Form = tuple[tuple[str, ...], int]
-"""How flat arguments end: the names of those given by keyword, and then the number of outs."""
-
-
-def _flatten(args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> tuple[tuple[Any, ...], _Form]:
-    outs = () if out is None else out if isinstance(out, tuple | list) else (out,)
-    return (*args, *kwargs.values(), *outs), (tuple(kwargs), len(outs))
-
-
-def _call_inline(function: Callable[..., Any], args: Sequence[Any], form: _Form | None) -> Any:
-    names, out_count = form or ((), 0)
-    if out_count:
-        raise FuseError("A fused function cannot take out= inside another one. Use its result instead.")
-    split = len(args) - len(names)
-    return function(*args[:split], **dict(zip(names, args[split:], strict=True)))
-
-
-def _is_array(value: Any) -> bool:
-    return library_of(value) is not None and not is_number(value)
-
-
-def _is_constant(value: Any) -> bool:
-    if type(value) is tuple:
-        return all(map(_is_constant, value))
-    return (
-        is_number(value) or isinstance(value, str | enum.Enum | type | None) or "dtype" in type(value).__name__.lower()
-    )
-
-
-def _frontend_of(args: Sequence[Any]) -> Frontend:
-    names = sorted({library.name for arg in args if _is_array(arg) and (library := library_of(arg))})
-    if not names:
-        raise InputError("A fused function needs a torch, CuPy or NumPy array among its arguments.")
-    if len(names) > 1:
-        raise InputError(f"The arrays come from different libraries: {' and '.join(names)}. Convert them to one.")
-    if not plugins.exists(f"frontend.{names[0]}"):
-        raise InputError(
-            "fuse takes torch, CuPy and NumPy arrays. Convert others with from_dlpack, which makes no copy."
-        )
-    frontend: Frontend = plugins.load(f"frontend.{names[0]}")
-    for position, arg in enumerate(args):
-        if _is_array(arg):
-            frontend.check_argument(arg)
-        elif not _is_constant(arg):
-            raise InputError(
-                f"Argument {position} is a {type(arg).__name__}. A fused function takes arrays, real numbers, "
-                "and constants such as None, strings and dtypes, each as an argument of its own."
-            )
-    return frontend
 
 
 @overload

@@ -26,6 +26,7 @@ class Op(NamedTuple):
     integer: str | None = None  # for integers and bools
     kind: Kind = Kind.SMOOTH
     ulps: float = 0  # the largest error in float32 and float64; 0 is exact, or correctly rounded
+    floor: float = 0  # an absolute error on top, in float32, where the formula cancels or has a steep tail
     fast: str | None = None  # an approximation that is good enough for a 16-bit result
     gradient: Callable[..., Any] | None = None
 
@@ -156,7 +157,7 @@ _ROWS = (
     _libm("log2", 1, lambda g, y, x: g / (x * _LN2)),
     _libm("log10", 2, lambda g, y, x: g / (x * _LN10)),
     _libm("log1p", 1, lambda g, y, x: g / (x + 1)),
-    Op("logaddexp", 2, "kg::log_add_exp({0}, {1})", ulps=4,
+    Op("logaddexp", 2, "kg::log_add_exp({0}, {1})", ulps=4, floor=2e-7,
        gradient=lambda g, y, a, b: (g * (a - b).sigmoid(), g * (b - a).sigmoid())),
     # Trigonometry
     _libm("sin", 2, lambda g, y, x: g * x.cos()),
@@ -176,18 +177,23 @@ _ROWS = (
     # Special functions and activations
     _libm("erf", 2, lambda g, y, x: g * _2_SQRT_PI * (-x * x).exp()),
     _libm("erfc", 5, lambda g, y, x: -g * _2_SQRT_PI * (-x * x).exp()),
-    Op("normal_cdf", 1, "kg::normal_cdf({0})", ulps=5, fast="kg::fast_normal_cdf({0})",
+    Op("normal_cdf", 1, "kg::normal_cdf({0})", ulps=5, floor=1e-8,
+       fast="kg::fast_normal_cdf({0})",
        gradient=lambda g, y, x: g * _1_SQRT_2PI * (-0.5 * x * x).exp()),
-    Op("sigmoid", 1, "kg::sigmoid({0})", ulps=3, fast="kg::fast_sigmoid({0})",
+    Op("sigmoid", 1, "kg::sigmoid({0})", ulps=3, floor=1e-38,
+       fast="kg::fast_sigmoid({0})",
        gradient=lambda g, y, x: g * y * (1 - y)),
     Op("log_sigmoid", 1, "kg::nan_min({0}, {T}(0)) - log1p(exp(-fabs({0})))", ulps=4,
        gradient=lambda g, y, x: g * (-x).sigmoid()),
-    Op("silu", 1, "{0} / (1 + exp(-{0}))", ulps=4, fast="{0} * kg::fast_sigmoid({0})",
+    Op("silu", 1, "{0} / (1 + exp(-{0}))", ulps=4, floor=1e-36,
+       fast="{0} * kg::fast_sigmoid({0})",
        gradient=lambda g, y, x: g * x.sigmoid() * (1 + x * (1 - x.sigmoid()))),
-    Op("gelu", 1, "{0} * kg::normal_cdf({0})", ulps=6, fast="{0} * kg::fast_normal_cdf({0})",
+    Op("gelu", 1, "{0} * kg::normal_cdf({0})", ulps=6, floor=1e-8,
+       fast="{0} * kg::fast_normal_cdf({0})",
        gradient=lambda g, y, x: g * (x.normal_cdf() + x * _1_SQRT_2PI * (-0.5 * x * x).exp())),
-    Op("gelu_tanh", 1, "kg::gelu_tanh({0})", ulps=6, fast="kg::fast_gelu_tanh({0})", gradient=_gelu_tanh_gradient),
-    Op("mish", 1, "{0} * tanh(log1p(exp({0})))", ulps=6, gradient=_mish_gradient),
+    Op("gelu_tanh", 1, "kg::gelu_tanh({0})", ulps=6, floor=1e-8,
+       fast="kg::fast_gelu_tanh({0})", gradient=_gelu_tanh_gradient),
+    Op("mish", 1, "{0} * tanh(log1p(exp({0})))", ulps=6, floor=1e-42, gradient=_mish_gradient),
     Op("softplus", 3, "{0} * {1} > {2} ? {0} : log1p(exp({0} * {1})) / {1}", ulps=4,
        gradient=lambda g, y, x, beta, limit: ((x * beta > limit).where(g, g * (x * beta).sigmoid()), None, None)),
     Op("elu", 4, "{0} > 0 ? {0} * {2} : expm1({0} * {3}) * ({1} * {2})", ulps=3,

@@ -34,7 +34,7 @@ class Recording:
 
     @staticmethod
     def flatten(returned: Any) -> list[Any]:
-        return _flatten(returned)[0]
+        return split_structure(returned)[0]
 
 
 class Call(NamedTuple):
@@ -62,7 +62,7 @@ def record(
         split = len(stand_ins) - len(call.names)
         with frontend.tracing():
             returned = function(*stand_ins[:split], **dict(zip(call.names, stand_ins[split:], strict=True)))
-        values, rebuild = _flatten(returned)
+        values, rebuild = split_structure(returned)
         if not values or not all(isinstance(x, Traced) and x._trace is trace for x in values):
             raise Refusal(
                 f"a function that returns {returned!r:.80}",
@@ -93,7 +93,7 @@ def only(values: list[Any]) -> Any:
     return values[0]
 
 
-def _flatten(returned: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
+def split_structure(returned: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
     kind = type(returned)
     if kind is dict:
         keys = list(returned)

@@ -124,6 +124,10 @@ class Trace:
             return self._operand(expr.operands[0], dtype)
         if OPERATORS[expr.op].kind is Kind.TEST:
             return self._test(expr, dtype)
+        if expr.op == "bitwise_and" and all(isinstance(x, Expr) for x in expr.operands):  # of two inner tests
+            return self.builder.add(
+                Node(expr.op, dtypes.BOOL, tuple(self._build(x, dtype, dtype) for x in expr.operands))
+            )
         conditions = [self._operand(expr.operands[0], dtypes.BOOL, within=dtype)] if expr.op == "where" else []
         operands = [self._operand(x, dtype) for x in expr.operands[len(conditions) :]]
         is_selection = OPERATORS[expr.op].kind is Kind.SELECT

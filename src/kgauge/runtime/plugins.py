@@ -13,6 +13,7 @@ _TABLE = {
     "frontend.torch": "kgauge.integrations.torch_fuse.frontend:FRONTEND",
     "frontend.cupy": "kgauge.integrations.cupy_frontend:FRONTEND",
     "frontend.numpy": "kgauge.integrations.numpy_frontend:FRONTEND",
+    "compile.torch": "kgauge.integrations.torch_fuse.custom_op:call_in_graph",
     "executor.ray": "kgauge.integrations.ray_executor:RayExecutor",
     "executor.distributed": "kgauge.integrations.distributed_executor:DistributedExecutor",
     "autotune.triton": "kgauge.integrations.triton_autotune:adapt",

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from kgauge.errors import FuseError, InputError
 from kgauge.integrations.numpy_arrays import elements_spanned
@@ -26,7 +27,7 @@ _any_autocast, _grad_enabled, _default_dtype = (
 
 
 def _signature(args: Sequence[Any]) -> tuple[Hashable, list[int]]:
-    key: list[Any] = [_any_autocast() and FRONTEND.mode(), _default_dtype()]
+    key: list[Any] = [_any_autocast() and FRONTEND.autocast(), _default_dtype(), forward_ad._current_level]
     pointers = []
     for x in args:
         kind = type(x)
@@ -59,9 +60,11 @@ class TorchFrontend(Frontend):
             spec.shape, spec.strides
         )
 
+    def autocast(self) -> tuple[Any, ...]:
+        return tuple(torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda"))
+
     def mode(self) -> Hashable:
-        autocasts = (torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda"))
-        return (torch.get_default_dtype(), *autocasts)
+        return torch.get_default_dtype(), self.autocast()
 
     def promote(self, *operands: Any) -> Any:
         return operands[0] if len(operands) == 1 else torch.empty((), dtype=torch.result_type(*operands), device="cpu")
@@ -93,9 +96,36 @@ class TorchFrontend(Frontend):
         return int if device == HOST else functools.partial(torch._C._cuda_getCurrentRawStream, device)
 
     def runner(self, binding: Binding, args: Sequence[Any]) -> Runner:
-        if torch.is_grad_enabled() and any(isinstance(x, _Tensor) and x.requires_grad for x in args):
-            raise FuseError("A fused function cannot record gradients. Call it under torch.no_grad().")
-        return binding.run
+        if torch.jit.is_tracing():
+            raise FuseError("torch.jit.trace cannot see a fused function. Use torch.compile.")
+        wanted = frozenset(
+            k for k, x in enumerate(args) if isinstance(x, _Tensor) and x.requires_grad and _grad_enabled()
+        )
+        run = binding.run
+        if binding.outs and wanted:
+            raise FuseError("out= cannot record gradients. Use the returned result, or call under torch.no_grad().")
+        if binding.outs:
+            run = functools.partial(_run_into_outs, run, len(binding.arguments))
+        elif wanted:
+            from kgauge.integrations.torch_fuse.autograd import Differentiable
+
+            run = Differentiable(binding, wanted).run
+        return functools.partial(_run_unless_dual, run) if forward_ad._current_level >= 0 else run
+
+
+def _run_into_outs(run: Runner, first: int, pointers: list[int], args: Sequence[Any]) -> Any:
+    outs = args[first:]
+    if not torch.is_inference_mode_enabled() and any(out.is_inference() for out in outs):
+        raise InputError("out= is an inference tensor, which only inference_mode may change. Pass a clone.")
+    results = run(pointers, args)
+    torch.autograd.graph.increment_version(outs)  # so that a backward pass that saved one of them notices
+    return results
+
+
+def _run_unless_dual(run: Runner, pointers: list[int], args: Sequence[Any]) -> Any:
+    if any(isinstance(x, _Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in args):
+        raise FuseError("A fused function has no forward-mode derivative. Use the plain function.")
+    return run(pointers, args)
 
 
 FRONTEND = TorchFrontend()

@@ -104,7 +104,8 @@ def _logit(input: Any, eps: Any = None) -> Expr:
 
 def _xlogy(logarithm: str, input: Any, other: Any) -> Expr:
     product = Expr("multiply", input, Expr(logarithm, other))
-    return Expr("where", Expr("isnan", Expr("full", other)), other, Expr("where", Expr("equal", input, 0), 0, product))
+    undefined = Expr("bitwise_and", Expr("equal", input, 0), Expr("isnan", product))
+    return Expr("where", Expr("isnan", Expr("full", other)), other, Expr("where", undefined, 0, product))
 
 
 def _dropout(input: Any, p: float = 0.5, training: bool = True, train: bool = True) -> Expr:

@@ -1,0 +1,32 @@
+"""Runs each schedule's edge cases on arrays of exactly their own size, for a sanitizer to watch. It needs no torch."""
+
+import importlib
+import sys
+
+import numpy as np
+
+import kgauge as kg
+
+xp = importlib.import_module(sys.argv[1])
+if sys.argv[1] == "cupy":
+    xp.cuda.set_allocator(None)  # a pool would hide an overrun
+
+
+CASES = [
+    ({"schedule": "vector"}, (1029,), (1031,), lambda a, b: (a[1:], b[3:])),
+    ({"schedule": "vector"}, (9, 131), (131,), None),
+    ({"schedule": "strided"}, (9, 131), (9, 1), None),
+    ({"schedule": "bulk"}, (4099,), (4099,), None),
+    ({"schedule": "tma"}, (1003, 16), (1003, 16), None),
+    ({"schedule": "tma", "tma_store": True}, (70, 264), (264,), None),
+    ({"schedule": "transpose"}, (67, 72), (72, 67), lambda a, b: (a, b.T)),
+]
+
+for options, first, second, view in CASES:
+    host = [np.random.default_rng(0).integers(-99, 99, shape, np.int16) for shape in (first, second)]
+    arrays = [xp.asarray(x) for x in host]
+    if view:
+        host, arrays = view(*host), view(*arrays)
+    result = kg.fuse(lambda a, b: a * 3 + b, **options)(*arrays)
+    assert result.tolist() == (host[0] * 3 + host[1]).tolist(), options
+print("all right")
