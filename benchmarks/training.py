@@ -78,9 +78,8 @@ def llama_steps():
     curves = {name: torch.stack(values) for name, values in losses.items()}
     drift = {name: (curve / curves["eager"] - 1).abs().max().item() for name, curve in curves.items()}
     for name, curve in curves.items():
-        print(
-            f"Llama block, {name}: {ms[name]:.2f} ms a step; loss {curve[0]:.4f} to {curve[-1]:.4f}, at most {drift[name]:.3%} from eager's"
-        )
+        loss = f"loss {curve[0]:.4f} to {curve[-1]:.4f}, at most {drift[name]:.3%} from eager's"
+        print(f"Llama block, {name}: {ms[name]:.2f} ms a step; {loss}")
     target(
         "the loss follows eager's within one bfloat16 step (0.78%)", f"{drift['kgauge']:.3%}", drift["kgauge"] <= 2**-7
     )
