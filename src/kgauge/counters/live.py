@@ -18,7 +18,12 @@ from kgauge.errors import CountersError, InputError
 from kgauge.runtime.libraries import current_stream
 from kgauge.runtime.platform import Platform
 
-UNWATCHED_RANGES = 4096
+UNWATCHED_RANGES = 1024  # each takes 1.4 ms to set up on an H200
+_UNWATCHED_RENEWAL_S = 0.25  # a counted launch takes about 1 ms
+_PROBES = (
+    "Tracing adds about 8 instructions to each warp, so instruction and issue metrics read high where warps are "
+    "very short. kg.count leaves them out."
+)
 _TIMING = {
     "kernel": "Counters were read per kernel: kernels ran one at a time and each launch waited for its kernel, "
     "so gaps, overlap and host times are not the program's own.",
@@ -30,7 +35,8 @@ _UNWATCHED = (
     "To avoid that, collect counters before torch.profiler first runs."
 )
 _CONSEQUENCE = {
-    "kernel": f"only {UNWATCHED_RANGES:,} kernels fit between enabling and disabling, and a graph launch loses them",
+    "kernel": f"only {UNWATCHED_RANGES:,} kernels fit between two edges of zones, "
+    "and a graph launch or capture ends counting",
     "zone": "graph launches outside zones have no range",
 }
 
@@ -81,16 +87,17 @@ class LiveCounters:
             self._platform.synchronize()
             self._watched = held.enter_context(range_stream.subscribed())
             automatic = self._ranges == "kernel"
-            capacity = UNWATCHED_RANGES if automatic and not self._watched else self._batch_ranges
+            room = max(self._batch_ranges, UNWATCHED_RANGES if automatic and not self._watched else 0)
             profiler = held.enter_context(
                 range_profiler.enabled(
-                    "kg.trace", self._platform, self._schedule, capacity=capacity, automatic=automatic
+                    "kg.trace", self._platform, self._schedule, capacity=room + 1, automatic=automatic
                 )
             )
-            held.callback(self._gather)
-            if status := range_stream.begin(profiler, int(self._platform.context.handle), capacity):
+            held.callback(self._gather, room + 1)
+            if status := range_stream.begin(profiler, room):
                 raise error_for(status, "start the counters")
             self._note(_TIMING[self._ranges])
+            self._note(_PROBES)
             if not self._watched:
                 self._note(_UNWATCHED.format(consequence=_CONSEQUENCE[self._ranges]))
             self._held = held.pop_all()
@@ -104,6 +111,7 @@ class LiveCounters:
     def push(self, name: str) -> None:
         """A zone begins. It gets a range unless another one is open: CUPTI would replay to nest them."""
         if self._ranges != "zone":
+            self._renew_unwatched()
             return
         with self._lock:
             label = None
@@ -113,6 +121,9 @@ class LiveCounters:
             self._open.setdefault(threading.get_ident(), []).append(label)
 
     def pop(self) -> None:
+        if self._ranges != "zone":
+            self._renew_unwatched()
+            return
         with self._lock:
             stack = self._open.get(threading.get_ident())
             if stack and (label := stack.pop()) is not None and self._held is not None:
@@ -136,9 +147,15 @@ class LiveCounters:
     def _unseen_capture(self) -> bool:
         return not self._watched and self._platform.is_capturing(current_stream(self._platform.device))
 
-    def _gather(self) -> None:
+    def _renew_unwatched(self) -> None:
+        with self._lock:
+            if self._held is not None and not self._watched and not self._unseen_capture():
+                range_stream.renew(_UNWATCHED_RENEWAL_S)
+
+    def _gather(self, capacity: int) -> None:
         batches, failure = range_stream.end(len(self.metrics))
-        self._batches += batches
+        # CUPTI does not report the automatic ranges that it has no room for.
+        self._batches += [batch._replace(overflowed=len(batch.rows) == capacity) for batch in batches]
         if failure == range_stream.LOG_FULL:
             self._note(f"Counters stopped early, at {range_stream.MAX_LOG_BYTES >> 20} MiB of values.")
         elif failure:

@@ -7,6 +7,9 @@ from typing import NamedTuple
 
 from kgauge.cupti.range_stream import GRAPH_RANGE, Batch
 
+PROFILER_KERNEL = "WaitNs"
+"""CUPTI launches this itself after each range. It is recorded as activity, and has no range."""
+
 
 class KernelSlice(NamedTuple):
     """A kernel's activity record, on the host's monotonic clock."""
@@ -35,13 +38,15 @@ def place_on_kernels(
     for kernel in sorted(kernels, key=lambda kernel: kernel.start_ns):
         middle_ns = (kernel.start_ns + kernel.end_ns) // 2
         index = bisect.bisect_right(starts, middle_ns) - 1
-        if index >= 0 and middle_ns <= batches[index].end_ns and not kernel.graph_id:
+        if index >= 0 and middle_ns <= batches[index].end_ns and not kernel.graph_id and kernel.name != PROFILER_KERNEL:
             members[index].append(kernel)
     ranges, lost = [], 0
     for batch, launched in zip(batches, members, strict=True):
         # With one kernel too many or too few, every later value would land on the wrong one.
-        rows = batch.rows if not batch.status and len(batch.rows) + batch.dropped == len(launched) else []
-        lost += max(len(launched), len(batch.rows) + batch.dropped) - len(rows)
+        ranged = len(batch.rows) + batch.dropped
+        matches = ranged <= len(launched) if batch.overflowed else ranged == len(launched)
+        rows = batch.rows if matches and not batch.status else []
+        lost += max(len(launched), ranged) - len(rows)
         ranges += [
             LiveRange(kernel.name, "kernel", kernel.start_ns, kernel.end_ns, dict(zip(metrics, row, strict=True)))
             for kernel, row in zip(launched, rows, strict=False)

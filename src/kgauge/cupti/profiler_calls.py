@@ -28,6 +28,7 @@ _CONFIDENTIAL = (
 )
 _VIRTUAL = "this virtual GPU does not allow profiling. Have an administrator enable it for the vGPU."
 NO_PERMISSION, BUSY, CONFIDENTIAL, VIRTUAL, UNSUPPORTED = 35, 26, 41, 33, 27
+_OUT_OF_MEMORY = 8
 _CAUSES = {
     NO_PERMISSION: _NO_PERMISSION,
     BUSY: _BUSY,
@@ -37,19 +38,22 @@ _CAUSES = {
     VIRTUAL: _VIRTUAL,
     40: _VIRTUAL,
     UNSUPPORTED: "CUPTI cannot profile this GPU as it is set up. Use a whole Turing or newer card, without SLI.",
-    8: "there is too little memory for the counters. Free some, or count fewer metrics or kernels.",
     43: "CUPTI cannot profile this MIG instance. Use a whole GPU.",
     45: "this WSL set-up does not allow profiling. Allow access to the counters in the NVIDIA control panel.",
 }
 
 
+class CountersUnavailable(CountersError):
+    """The machine is at fault, so every later attempt would fail too."""
+
+
 def error_for(status: int, doing: str) -> CountersError:
     if status in _CAUSES:
-        return CountersError(f"Cannot {doing}: {_CAUSES[status]}")
-    text = c_char_p()
-    library.load().cuptiGetResultString(status, ctypes.byref(text))
+        return CountersUnavailable(f"Cannot {doing}: {_CAUSES[status]}")
+    if status == _OUT_OF_MEMORY:
+        return CountersError(f"Cannot {doing}: out of memory. Free some, or count fewer metrics or kernels.")
     return CountersError(
-        f"Cannot {doing}: CUPTI reports {(text.value or b'an error').decode()} ({status}). Check that no other "
+        f"Cannot {doing}: CUPTI reports {library.status_name(status)} ({status}). Check that no other "
         "profiler (Nsight, DCGM, another process) uses this GPU, and that the driver is no older than CUPTI."
     )
 
@@ -67,7 +71,7 @@ class Call(ctypes.Structure):
     @classmethod
     def function(cls) -> Any:
         if library.version() < FIRST_VERSION or not hasattr(library.load(), cls.function_name):
-            raise CountersError(_TOO_OLD)
+            raise CountersUnavailable(_TOO_OLD)
         return getattr(library.load(), cls.function_name)
 
     def status(self) -> int:

@@ -36,8 +36,9 @@ class RangeProfiler:
     An automatic range is one kernel and nothing else. A user range is whatever lies between `push` and `pop`.
     """
 
-    def __init__(self, handle: int, schedule: Schedule, capacity: int, automatic: bool) -> None:
-        self.schedule, self.capacity, self.automatic = schedule, capacity, automatic
+    def __init__(self, context: int, handle: int, schedule: Schedule, capacity: int, automatic: bool) -> None:
+        self.context = context
+        self.schedule, self.automatic = schedule, automatic
         own, count = {"pRangeProfilerObject": handle}, len(schedule.metrics)
         size = calls.GetCounterDataSize(
             **own, pMetricNames=schedule.names, numMetrics=count, maxNumOfRanges=capacity, maxNumRangeTreeNodes=capacity
@@ -73,6 +74,20 @@ class RangeProfiler:
         self.clear.run()
         self.configure.run()
 
+    @contextlib.contextmanager
+    def one_pass(self) -> Iterator[None]:
+        """Count the whole block: kernel by kernel, or as one user range."""
+        closing = [self.stop] if self.automatic else [self.pop, self.stop]
+        self.start.run()
+        try:
+            if not self.automatic:
+                self.push.run()
+            yield
+        finally:
+            statuses = [call.status() for call in closing]
+        if status := next(filter(None, statuses), 0):
+            raise calls.error_for(status, "read the counters")
+
     def read(self) -> tuple[list[list[float]], int]:
         """After the last pass: each range's values, and how many ranges had no room."""
         dropped = self.decode.run().numOfRangeDropped
@@ -98,9 +113,10 @@ def enabled(
         with platform.context.active():
             calls.Initialize().run()
             _refuse_unsupported(platform.device)
-            handle = calls.Enable(ctx=int(platform.context.handle)).run().pRangeProfilerObject
+            context = int(platform.context.handle)
+            handle = calls.Enable(ctx=context).run().pRangeProfilerObject
             undo.callback(_disable, platform, handle)
-            profiler = RangeProfiler(handle, schedule, capacity, automatic)
+            profiler = RangeProfiler(context, handle, schedule, capacity, automatic)
         yield profiler
 
 

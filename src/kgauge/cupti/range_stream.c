@@ -1,15 +1,17 @@
-// Keeps a one-pass Range Profiler running over any number of launches, by emptying its buffer between two of them.
+// Drives the Range Profiler from launch callbacks, in one of two ways. A stream keeps a one-pass profiler running over
+// any number of launches, by emptying its buffer between two of them. A window runs one pass over some launches only.
 // The profiler's calls arrive from range_stream.py already filled in, since CUPTI's header for some of them is C++.
-#include <cupti_callbacks.h>
-#include <cupti_driver_cbid.h>
+#include <cupti.h>
 #include <pthread.h>
 #include <stdint.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
 
 enum { NO_RANGE = -2, GRAPH_RANGE = -1 };  // any other label is a zone's
 enum { KERNEL_LAUNCH, GRAPH_LAUNCH, BEGIN_CAPTURE, END_CAPTURE };
+enum { MAX_RANGES = 4096 };
 enum { BATCH_ENTRY, MARK_ENTRY, VALUES_ENTRY };
 
 struct step {
@@ -20,6 +22,7 @@ struct step {
 struct setup {
   struct step start, stop, push, pop, decode, tally, evaluate, clear, configure;
   size_t *total, *dropped, *range_index;
+  const char** range_name;
   double* values;
   void* context;
   int (*push_context)(void*);
@@ -39,6 +42,13 @@ static struct {
   int64_t* log;
   size_t words, room;
 } now;
+
+static struct {
+  int open;
+  void* context;
+  size_t first, last, seen;  // launches, counted from 0
+  uint64_t signatures[MAX_RANGES];
+} window;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t landed = PTHREAD_COND_INITIALIZER;
@@ -149,7 +159,13 @@ static void make_room(void) {
 static int begin_range(int64_t label, int64_t correlation) {
   if (now.setup.automatic || now.label != NO_RANGE) return 0;
   make_room();
-  if (!now.running || (now.failure = run(now.setup.push))) return 0;
+  if (!now.running) return 0;
+  // CUPTI adds up ranges of one name.
+  static char names[MAX_RANGES][8];
+  char* name = names[now.ranges % MAX_RANGES];
+  snprintf(name, sizeof *names, "r%d", (int)(now.ranges % MAX_RANGES));
+  *now.setup.range_name = name;
+  if ((now.failure = run(now.setup.push))) return 0;
   now.label = label, now.correlation = correlation, now.range_start_ns = clock_ns();
   now.ranges++;
   return 1;
@@ -189,6 +205,40 @@ static void on_return(uint32_t event, const CUpti_CallbackData* call) {
   }
 }
 
+static void close_window(void) {
+  if (!now.running) return;
+  now.running = 0;
+  int status = now.setup.automatic ? 0 : run(now.setup.pop);
+  now.failure = run(now.setup.stop);
+  if (status) now.failure = status;
+}
+
+// A hash of the function, the grid and the block. All the launch calls but the Ex ones begin with these.
+static uint64_t signature(CUpti_CallbackId id, const void* params) {
+  const cuLaunchKernel_params* plain = params;
+  const cuLaunchKernelEx_params* extended = params;
+  int is_extended = id == CUPTI_DRIVER_TRACE_CBID_cuLaunchKernelEx || id == CUPTI_DRIVER_TRACE_CBID_cuLaunchKernelEx_ptsz;
+  if (is_extended && !extended->config) return 0;
+  unsigned extents[6];
+  memcpy(extents, is_extended ? &extended->config->gridDimX : &plain->gridDimX, sizeof extents);
+  uint64_t hash = (uintptr_t)(is_extended ? extended->f : plain->f);
+  for (int i = 0; i < 6; i++) hash = hash * 0x100000001b3 + extents[i];
+  return hash;
+}
+
+static void on_window_call(uint32_t event, CUpti_CallbackId id, const CUpti_CallbackData* call) {
+  if (event != KERNEL_LAUNCH && event != GRAPH_LAUNCH) return;
+  if (call->callbackSite == CUPTI_API_EXIT) {
+    if (window.seen < MAX_RANGES)
+      window.signatures[window.seen] = event == KERNEL_LAUNCH ? signature(id, call->functionParams) : 0;
+    if (window.seen++ == window.last) close_window();
+  } else if (window.seen == window.first && !now.running) {
+    now.failure = run(now.setup.start);
+    now.running = !now.failure;
+    if (now.running && !now.setup.automatic) now.failure = run(now.setup.push);
+  }
+}
+
 static void enter(void) { inside = 1, pthread_mutex_lock(&lock); }
 static void leave(void) { pthread_mutex_unlock(&lock), inside = 0; }
 
@@ -196,9 +246,12 @@ void kg_on_call(void* unused, CUpti_CallbackDomain domain, CUpti_CallbackId id, 
   const CUpti_CallbackData* call = data;
   if (inside || domain != CUPTI_CB_DOMAIN_DRIVER_API) return;
   enter();
-  for (int i = 0; i < HOOK_COUNT; i++)
-    if (HOOKS[i].id == id && now.open && call->context == now.setup.context)
+  for (int i = 0; i < HOOK_COUNT; i++) {
+    if (HOOKS[i].id != id) continue;
+    if (window.open && call->context == window.context) on_window_call(HOOKS[i].event, id, call);
+    if (now.open && call->context == now.setup.context)
       (call->callbackSite == CUPTI_API_ENTER ? on_entry : on_return)(HOOKS[i].event, call);
+  }
   leave();
 }
 
@@ -222,6 +275,14 @@ int kg_push(int64_t label) {
   return opened;
 }
 
+// For a stream whose launches cannot be watched, and so not counted.
+void kg_renew(int64_t older_than_ns) {
+  enter();
+  if (now.running && clock_ns() - now.batch_start_ns > older_than_ns) end_batch();
+  begin_batch();
+  leave();
+}
+
 void kg_pop(int64_t label) {
   enter();
   if (now.open && now.label == label) end_range();
@@ -234,6 +295,26 @@ int kg_close(const int64_t** log, size_t* words) {
   end_batch();
   now.open = 0;
   *log = now.log, *words = now.words;
+  int failure = now.failure;
+  leave();
+  return failure;
+}
+
+// Without a setup, launches are only listed.
+void kg_open_window(void* context, const struct setup* setup, size_t first, size_t last) {
+  enter();
+  if (setup) now.setup = *setup;
+  now.running = now.failure = 0;
+  window.open = 1, window.context = context, window.seen = 0;
+  window.first = setup ? first : SIZE_MAX, window.last = last;
+  leave();
+}
+
+int kg_close_window(const uint64_t** signatures, size_t* count) {
+  enter();
+  close_window();
+  window.open = 0;
+  *signatures = window.signatures, *count = window.seen < MAX_RANGES ? window.seen : MAX_RANGES;
   int failure = now.failure;
   leave();
   return failure;

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kgauge.cupti import library
-from kgauge.cupti.profiler_calls import Call
+from kgauge.cupti.profiler_calls import Call, error_for
 from kgauge.cupti.range_profiler import RangeProfiler
 from kgauge.runtime import native
 from kgauge.runtime.cache import Artifact, cache_key, cached
@@ -42,6 +42,7 @@ class Batch(NamedTuple):
     dropped: int
     marks: list[Mark]
     rows: list[list[float]]
+    overflowed: bool = False  # so that `rows` are those of the first ranges only
 
 
 @functools.cache
@@ -80,16 +81,51 @@ def _field(call: Call, name: str) -> int:
     return int(ctypes.addressof(call) + getattr(type(call), name).offset)
 
 
-def begin(profiler: RangeProfiler, context: int, batch_ranges: int) -> int:
-    """Start collecting, and give CUPTI's status. `end` must follow."""
+def _setup(profiler: RangeProfiler, batch_ranges: int) -> Any:
+    """`struct setup`, whose fields are all one word."""
     cuda: Any = driver.library()
     steps: list[Call] = [getattr(profiler, name) for name in _STEPS]
     setup = [word for step in steps for word in (_address(step.function()), ctypes.addressof(step))]
     setup += [_field(profiler.tally, "numTotalRanges"), _field(profiler.decode, "numOfRangeDropped")]
-    setup += [_field(profiler.evaluate, "rangeIndex"), ctypes.addressof(profiler.values)]
-    setup += [context, _address(cuda.cuCtxPushCurrent_v2), _address(cuda.cuCtxPopCurrent_v2)]
+    setup += [
+        _field(profiler.evaluate, "rangeIndex"),
+        _field(profiler.push, "pRangeName"),
+        ctypes.addressof(profiler.values),
+    ]
+    setup += [profiler.context, _address(cuda.cuCtxPushCurrent_v2), _address(cuda.cuCtxPopCurrent_v2)]
     setup += [len(profiler.values), batch_ranges, profiler.automatic, MAX_LOG_BYTES]
-    return int(callbacks().kg_open((ctypes.c_size_t * len(setup))(*setup)))
+    return (ctypes.c_size_t * len(setup))(*setup)
+
+
+@contextlib.contextmanager
+def window(
+    context: int, profiler: RangeProfiler | None = None, first: int = 0, last: int | None = None
+) -> Iterator[list[int]]:
+    """Run one pass from the block's `first` kernel or graph launch to its `last`. It needs the subscription.
+
+    Afterwards the list holds a signature of each launch, of those outside the pass too.
+    """
+    bounds = ctypes.c_size_t(first), ctypes.c_size_t(-1 if last is None else last)
+    found, count = ctypes.POINTER(ctypes.c_uint64)(), ctypes.c_size_t()
+    signatures: list[int] = []
+    callbacks().kg_open_window(ctypes.c_void_p(context), _setup(profiler, 0) if profiler else None, *bounds)
+    try:
+        yield signatures
+    finally:
+        status = callbacks().kg_close_window(ctypes.byref(found), ctypes.byref(count))
+    if status:
+        raise error_for(status, "read the counters")
+    signatures += found[: count.value]
+
+
+def begin(profiler: RangeProfiler, batch_ranges: int) -> int:
+    """Start a stream, and give CUPTI's status. `end` must follow."""
+    return int(callbacks().kg_open(_setup(profiler, batch_ranges)))
+
+
+def renew(older_than_s: float) -> None:
+    """Empty the buffer now, if it has been filling for that long."""
+    callbacks().kg_renew(ctypes.c_int64(int(older_than_s * 1e9)))
 
 
 def push(label: int) -> bool:

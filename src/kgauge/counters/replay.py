@@ -1,0 +1,78 @@
+"""Calls a function again and again from the same state, and says what each call put on the GPU."""
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from kgauge.counters.launches import Work, work_in
+from kgauge.cupti import activity
+from kgauge.errors import CountersError
+from kgauge.measure.rig import Flusher
+from kgauge.measure.snapshots import Snapshot
+from kgauge.runtime.libraries import arrays_in, current_stream, library_of
+from kgauge.runtime.platform import Platform
+
+T = TypeVar("T")
+
+
+class Replay:
+    """After any number of calls, the arrays are as one call leaves them."""
+
+    def __init__(
+        self,
+        platform: Platform,
+        fn: Callable[..., Any],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        setup: Callable[[], Any] | None = None,
+        cache: str = "cold",
+    ) -> None:
+        self.platform = platform
+        self._fn, self._args, self._kwargs, self._setup = fn, args, dict(kwargs or {}), setup
+        self._stream = current_stream(platform.device, arrays_in((args, self._kwargs)))
+        if platform.is_capturing(self._stream):
+            raise CountersError("kg.count cannot run while a graph is being captured. Count the graph's replay.")
+        platform.synchronize()
+        self._snapshot = Snapshot((args, self._kwargs))
+        self._flush = Flusher(platform) if cache == "cold" else None
+
+    def prepare(self) -> None:
+        # Only what has changed: rewriting an input would leave it dirty in a warm L2.
+        self._snapshot.restore(self._snapshot.changed())
+        if self._setup is not None:
+            self._setup()
+        self.platform.synchronize()
+        if self._flush is not None:
+            self._flush(self._stream)
+            self.platform.synchronize()
+
+    def call(self) -> None:
+        for array in arrays_in(self._fn(*self._args, **self._kwargs)):
+            if (library := library_of(array)) is not None:  # JAX may not have launched yet
+                library.synchronize(array)
+        self.platform.synchronize()
+
+    def run(self, during: contextlib.AbstractContextManager[T]) -> T:
+        """Prepare, then call inside `during`."""
+        self.prepare()
+        with during as entered:
+            self.call()
+        return entered
+
+    def observe(self) -> list[Work]:
+        """What a call launches. Recording adds instructions to kernels, so it never goes with counting."""
+        recorded = self.run(activity.record("kg.count", transfers=True)).activity
+        if lost := recorded.dropped + recorded.untimed:
+            raise CountersError(f"CUPTI lost {lost} of the call's records, so its kernels cannot be named. Try again.")
+        return work_in(recorded, self.platform.device)
+
+    def survey(self) -> list[Work]:
+        """What a call launches once it has compiled and loaded all that it needs."""
+        self.run(contextlib.nullcontext())
+        return self.observe()
+
+    def abandon(self) -> None:
+        self.platform.synchronize()
+        self._snapshot.restore()
+        self.platform.synchronize()
