@@ -1,0 +1,1 @@
+"""Zones, GPU activity and in-kernel scopes on one clock."""
