@@ -23,6 +23,7 @@ import triton
 import triton.language as tl
 import triton.profiler as proton
 import triton.profiler.language as pl
+from targets import target
 
 import kgauge as kg
 from kgauge.cupti import activity
@@ -69,17 +70,13 @@ def matmul_launcher():
     return lambda buffer, by_proton=False: matmul[GRID](a, b, c, N, buffer, by_proton, num_warps=WARPS, num_stages=3)
 
 
-def report(target, figure, passed):
-    print(f"{'PASS' if passed else 'MISS'}  {target}: {figure}", flush=True)
-
-
 def durations_us(columns, name):
     return (columns["end_ns"] - columns["start_ns"])[columns["name"] == name] / 1e3
 
 
 def zone_cost():
     cost_ns = min(timeit.repeat("with kg.zone('a'): pass", globals={"kg": kg}, number=50_000, repeat=5)) / 50_000 * 1e9
-    report("a zone outside a trace costs under 1000 ns", f"{cost_ns:.0f} ns", cost_ns < 1000)
+    target("a zone outside a trace costs under 1000 ns", f"{cost_ns:.0f} ns", cost_ns < 1000)
 
 
 def spin_accuracy():
@@ -94,7 +91,7 @@ def spin_accuracy():
             f"{length}: {read - length:+.0f} ns" for length, read in zip(lengths_ns, read_ns, strict=True)
         )
         within = abs(read_ns - lengths_ns) <= np.maximum(np.multiply(lengths_ns, 0.01), 64)
-        report(f"a spin reads within 1% or 64 ns on the {clock} clock", figure, within.all())
+        target(f"a spin reads within 1% or 64 ns on the {clock} clock", figure, within.all())
 
 
 def one_clock():
@@ -113,7 +110,7 @@ def one_clock():
     early_us = (found["start_ns"][spins][inside["launch"]] - inside["start_ns"]) / 1e3
     late_us = (inside["end_ns"] - found["end_ns"][spins][inside["launch"]]) / 1e3
     figure = f"{len(early_us):,} scopes; at worst {early_us.max():+.2f} µs early, {late_us.max():+.2f} µs late"
-    report("over 10 s, every scope is inside its kernel to 2 µs", figure, max(early_us.max(), late_us.max()) <= 2)
+    target("over 10 s, every scope is inside its kernel to 2 µs", figure, max(early_us.max(), late_us.max()) <= 2)
     calls, kernels = found["kind"] == "call", found["kind"] == "kernel"
     called_ns = dict(zip(found["correlation"][calls], found["start_ns"][calls], strict=True))
     launched_ns = np.array([called_ns[correlation] for correlation in found["correlation"][kernels]])
@@ -121,7 +118,7 @@ def one_clock():
     waited_ns = found["end_ns"][waits][np.searchsorted(found["start_ns"][waits], launched_ns)]
     after_us, before_us = (found["start_ns"][kernels] - launched_ns) / 1e3, (waited_ns - found["end_ns"][kernels]) / 1e3
     figure = f"{kernels.sum():,} kernels; margins at least {after_us.min():+.2f} and {before_us.min():+.2f} µs"
-    report("no kernel starts before its call or ends after its wait", figure, min(after_us.min(), before_us.min()) >= 0)
+    target("no kernel starts before its call or ends after its wait", figure, min(after_us.min(), before_us.min()) >= 0)
     tenths = [" ".join(f"{part.max():+.2f}" for part in np.array_split(us, 10)) for us in (early_us, late_us)]
     print(f"      by second, early: {tenths[0]}; late: {tenths[1]}; {t.notes}")
 
@@ -135,7 +132,7 @@ def matmul_slowdown():
                 torch.cuda.synchronize()
     plain_us, scoped_us = np.median(durations_us(t.activity(), "matmul").reshape(-1, 2)[5:], axis=0)
     figure = f"{plain_us:.1f} to {scoped_us:.1f} µs, {scoped_us / plain_us - 1:+.1%}"
-    report("a scope per K step slows a 4096³ matmul by at most 3%", figure, scoped_us <= 1.03 * plain_us)
+    target("a scope per K step slows a 4096³ matmul by at most 3%", figure, scoped_us <= 1.03 * plain_us)
 
 
 def decode_and_summarise(launches):
@@ -157,20 +154,20 @@ def export_s(t, suffix):
 
 def many_scopes():
     t, count, seconds = decode_and_summarise(6)
-    report("3 million scopes are decoded and summarised in 2 s", f"{count:,} in {seconds:.2f} s", seconds <= 2)
+    target("3 million scopes are decoded and summarised in 2 s", f"{count:,} in {seconds:.2f} s", seconds <= 2)
     exports = {suffix: export_s(t, suffix) for suffix in (".pftrace", ".json")}
     for suffix, (took_s, megabytes) in exports.items():
-        report(f"the default {suffix} export takes 5 s", f"{took_s:.2f} s, {megabytes:.0f} MB", took_s <= 5)
+        target(f"the default {suffix} export takes 5 s", f"{took_s:.2f} s, {megabytes:.0f} MB", took_s <= 5)
     tracemalloc.start()
     decode_and_summarise(6)
     peak_gb = tracemalloc.get_traced_memory()[1] / 1e9
     tracemalloc.stop()
-    report("they take 1 GB", f"{peak_gb:.2f} GB at the peak", peak_gb <= 1)
+    target("they take 1 GB", f"{peak_gb:.2f} GB at the peak", peak_gb <= 1)
     t, count, more_seconds = decode_and_summarise(60)
     more_export_s = export_s(t, ".pftrace")[0]
     figure = f"{count:,} in {more_seconds:.2f} s, {more_seconds / seconds:.1f}×; export {more_export_s:.2f} s"
     passed = more_seconds <= 12 * seconds and more_export_s <= 12 * exports[".pftrace"][0]
-    report("ten times as many cost about ten times as much", figure, passed)
+    target("ten times as many cost about ten times as much", figure, passed)
 
 
 def stages():
@@ -182,7 +179,7 @@ def stages():
     summaries = {count: example.traced_run(library, count).summary() for count in (1, 2, 4)}
     waits = [summary.kernels["pipeline"].shares["consumer"]["wait for data"] for summary in summaries.values()]
     figure = ", ".join(f"{count}: {wait:.0%}" for count, wait in zip(summaries, waits, strict=True))
-    report("consumers wait less with more stages", figure, waits[0] > waits[1] > waits[2])
+    target("consumers wait less with more stages", figure, waits[0] > waits[1] > waits[2])
     print(summaries[1])
 
 
@@ -212,10 +209,10 @@ def transformer():
     on_gpu = [event.name for event in profile.events() if event.device_type.name == "CUDA"]
     theirs = Counter(name for name in on_gpu if not name.startswith(("Memcpy", "Memset")))
     figure = f"{ours.total()} launches of {len(ours)} kernels, against {theirs.total()} of {len(theirs)}"
-    report("a transformer shows the same kernels as torch.profiler", figure, ours == theirs)
+    target("a transformer shows the same kernels as torch.profiler", figure, ours == theirs)
     ours_us, theirs_us = statistics.median(ours_us), statistics.median(theirs_us)
     figure = f"{ours_us:.0f} µs a pass, against {theirs_us:.0f} µs (CUDA activity only) and {plain_us:.0f} µs untraced"
-    report("at no more overhead", figure, ours_us <= theirs_us)
+    target("at no more overhead", figure, ours_us <= theirs_us)
 
 
 def proton_child():
