@@ -147,6 +147,7 @@ def main():
     for case in all_cases():
         row = rows[case.name] = measure(case)
         cells = " | ".join(f"{row[name]:.2f}" if name in row else "" for name in columns)
+        torch.cuda.empty_cache()  # each graph leaves its own pool behind
         row["share"] = row["bytes"] / row["auto"] / roof
         print(f"| {case.name} | {cells} | {row['compile'] / row['auto']:.2f}× | {row['share']:.0%} |", flush=True)
 

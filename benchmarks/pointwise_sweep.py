@@ -36,6 +36,7 @@ def variants(function, args):
 def main():
     print(torch.cuda.get_device_name(), "µs per call, back to back; threads/tile")
     for case in all_cases([int(size) for size in sys.argv[1:]] or (1, 8, 64)):
+        torch.cuda.empty_cache()
         sets = case.argument_sets()
         times = back_to_back_us(variants(case.function, sets[0]), sets, rounds=3)
         print(f"{case.name}: " + "; ".join(f"{name} {time:.2f}" for name, time in times.items()), flush=True)

@@ -37,6 +37,7 @@ def main():
         for phase in range(PHASES):
             wrong += sum(pool.map(serve, range(phase * THREADS, (phase + 1) * THREADS)))
             host.append(resident_mib())
+            print(f"fifth {phase + 1}: {time.perf_counter() - start:.0f} s, {wrong} wrong", flush=True)
             device.append(torch.cuda.memory_reserved() / 2**20)
     print(f"{torch.cuda.get_device_name()}: {CALLS:,} calls in {time.perf_counter() - start:.0f} s")
     target("every chain of calls is right", f"{wrong} wrong", wrong == 0)

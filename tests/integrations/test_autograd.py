@@ -107,8 +107,9 @@ def test_bfloat16_gradients_with_a_scalar(device):
 
 def test_only_inputs_that_the_backward_pass_reads_are_saved(device):
     a, b = leaves(device, 8, 8)
-    assert kg.fuse(lambda a, b: a + 2 * b)(a, b).grad_fn.saved_tensors == ()
-    assert [x.data_ptr() for x in kg.fuse(swiglu)(a, b).grad_fn.saved_tensors] == [a.data_ptr(), b.data_ptr()]
+    linear, gated = kg.fuse(lambda a, b: a + 2 * b)(a, b), kg.fuse(swiglu)(a, b)
+    assert linear.grad_fn.saved_tensors == ()
+    assert [x.data_ptr() for x in gated.grad_fn.saved_tensors] == [a.data_ptr(), b.data_ptr()]
 
 
 def test_an_unused_result_with_an_infinite_derivative_leaves_no_nan(device):

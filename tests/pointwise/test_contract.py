@@ -234,3 +234,21 @@ def test_more_than_2_to_the_32_elements(schedule):
     b = a.view(2**16, 2**16 + 1).T if schedule == "transpose" else a
     assert torch.equal(kg.fuse(lambda a, b: a + b + 1, schedule=schedule)(a, b), (a + b).add_(1))
     torch.cuda.empty_cache()
+
+
+def test_a_repeated_call_notices_every_change_of_its_arguments(device):
+    def function(a, b):
+        return a / b
+
+    fused, memory = kg.fuse(function), torch.arange(1.0, 130, device=device)
+    a = memory[:64].view(8, 8)
+    for b in (a.T, memory[1:65].view(8, 8), a.double(), a[0], a.int(), 2.0, torch._neg_view(a).resolve_neg()):
+        for other in (a, a, b):
+            torch.testing.assert_close(fused(a, other), function(a, other))
+        fused._forget()
+    fused(a, a)
+    assert fused(a, a.clone().requires_grad_()).requires_grad
+    fused._forget()
+    fused(a, a)
+    with pytest.raises(kg.InputError, match="negated view"):
+        fused(a, torch._neg_view(a))

@@ -59,7 +59,9 @@ class CupyFrontend(ArrayFrontend):
     def tracing(self) -> contextlib.AbstractContextManager[Any]:
         return _fusing(_History())
 
-    def run_on_samples(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def run_on_samples(
+        self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], device: int
+    ) -> Any:
         with _fusing(None):
             return function(*args, **kwargs)
 

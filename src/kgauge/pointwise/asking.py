@@ -36,6 +36,6 @@ def ask(
         return known
     samples = [frontend.sample(x, device) if isinstance(x, Spec) else x for x in values]
     result = frontend.run_on_samples(
-        function, samples[: len(args)], dict(zip(kwargs, samples[len(args) :], strict=True))
+        function, samples[: len(args)], dict(zip(kwargs, samples[len(args) :], strict=True)), device
     )
     return _answers.put(key, frontend.describe(result))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from kgauge.errors import InputError
 from kgauge.pointwise import overlap, views
 from kgauge.pointwise.frontend import Frontend
-from kgauge.pointwise.launcher import make_launch, make_observed_launch, scalar_packer
+from kgauge.pointwise.launcher import Launch, make_launch, make_observed_launch, scalar_packer
 from kgauge.pointwise.layout import PACK_BYTES, Layout, Operand
 from kgauge.pointwise.plan import Options, Plan
 from kgauge.pointwise.recording import Recording, only
@@ -85,17 +85,12 @@ class Binding:
             launch_all(pointers, args, [pointer_of(result) for result in results])
             return rebuild(results)
 
-        kernel = self._kernels[0]
-        in_order = [(argument, view.pointer) for argument, view in kernel.reads] == [
-            (k, 0) for k in range(len(self.arguments))
-        ]
-        if rebuild is not only or not in_order or kernel.pack_scalars or not kernel.plan.grid:
+        launch = self.plain_launch()
+        if launch is None:
             return run
         (allocate,), current_stream = allocators, self.frontend.stream_getter(self.device)
-        launch = make_launch(kernel.plan, platform_on(self.device))
 
         def run_plainly(pointers: list[int], args: Sequence[Any]) -> Any:
-            """The common call, whose host time counts most: each argument read once, and one result."""
             if observer.current is not None:
                 return run(pointers, args)
             result = allocate()
@@ -103,6 +98,16 @@ class Binding:
             return result
 
         return run_plainly
+
+    def plain_launch(self) -> Launch | None:
+        """For the common call, whose host time counts most: each argument read once as it is, and one new result."""
+        plan, reads, _, pack_scalars = self._kernels[0]
+        in_order = [(argument, view.pointer) for argument, view in reads] == [
+            (k, 0) for k in range(len(self.arguments))
+        ]
+        if self.recording.rebuild is only and in_order and plan.grid and not (pack_scalars or self.outs):
+            return make_launch(plan, platform_on(self.device))
+        return None
 
     def launcher(self) -> LaunchAll:
         platform, current_stream = platform_on(self.device), self.frontend.stream_getter(self.device)

@@ -56,7 +56,9 @@ class Frontend(abc.ABC):
     def sample(self, spec: Spec, device: int) -> Any:
         """A tiny array of ones, on which the library's own functions show their result's dtype and layout."""
 
-    def run_on_samples(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def run_on_samples(
+        self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], device: int
+    ) -> Any:
         return function(*args, **kwargs)
 
     def describe(self, result: Any) -> Spec:
@@ -106,6 +108,10 @@ class Frontend(abc.ABC):
     def runner(self, binding: "Binding", args: Sequence[Any]) -> "Runner":
         """`binding.run`, with whatever the library adds to a call, such as autograd."""
         return binding.run
+
+    def shortcut(self, binding: "Binding", args: Sequence[Any]) -> Callable[[Sequence[Any]], Any] | None:
+        """A quicker way to make the same call again. Given arguments that differ in any way, it returns None."""
+        return None
 
 
 def plain_key(value: Any) -> Any:

@@ -51,7 +51,7 @@ _load_custom_op._dynamo_marked_constant = True  # type: ignore[attr-defined]
 def _forget_launchers() -> None:
     # A forked child's first call then takes the slow path, which says why CUDA cannot be used there.
     for fused in _all_fused.values():
-        fused._runners.clear()
+        fused._forget()
 
 
 os.register_at_fork(after_in_child=_forget_launchers)
@@ -65,6 +65,7 @@ class Fused:
         self._function, self._options = function, options
         self._runners: BoundedDict[Hashable, Runner] = BoundedDict(MAX_SIGNATURES)
         self._signature: Callable[[Sequence[Any]], tuple[Hashable, list[int]]] = lambda args: (None, [])
+        self._shortcut: Callable[[Sequence[Any]], Any] | None = None  # for the signature that came last
         self._guards: list[Guard] = []
         self._constants_vary = False
         self._generation = 0  # counts changes to what the function reads from outside
@@ -84,6 +85,8 @@ class Fused:
                     self._check_guards()
             except (LookupError, AttributeError):
                 self._check_guards()
+        if form is None and (shortcut := self._shortcut) and (result := shortcut(args)) is not None:
+            return result
         try:
             key, pointers = self._signature(args)
             run = self._runners.get((key, form) if form else key)
@@ -116,6 +119,7 @@ class Fused:
         run = frontend.runner(binding, args) if binding else self._run_by_value(key, form)
         self._runners.put((key, form) if form else key, run)
         self._signature = frontend.signature
+        self._shortcut = frontend.shortcut(binding, args) if binding and form is None else None
         try:
             return run(pointers, args)
         except ScalarMisfit:
@@ -167,10 +171,14 @@ class Fused:
 
     def _check_guards(self) -> None:
         if not all(guard.holds() for guard in self._guards):
-            self._runners.clear()
+            self._forget()
             self._guards = []
             self._generation += 1
             self._constants_vary = True  # what has changed once will change again
+
+    def _forget(self) -> None:
+        self._runners.clear()
+        self._shortcut = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Fused, (self._function, self._options)

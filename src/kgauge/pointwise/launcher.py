@@ -1,5 +1,6 @@
 """Launches one planned kernel, at the least cost to the host."""
 
+import functools
 import struct
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,7 +10,8 @@ from kgauge.pointwise.plan import Plan
 from kgauge.runtime import observer
 from kgauge.runtime.bounded import BoundedDict
 from kgauge.runtime.dtypes import DType
-from kgauge.runtime.platform import Platform
+from kgauge.runtime.platform import Function, Platform
+from kgauge.runtime.program import Program
 
 Launch = Callable[..., None]
 """Takes the stream, each operand's address, and the packed scalars if the kernel has any."""
@@ -22,8 +24,14 @@ class ScalarMisfit(Exception):
     """A scalar's value does not fit its parameter, so only tracing with that value tells what the library does."""
 
 
+@functools.lru_cache(maxsize=256)
+def _load(platform: Platform, program: Program) -> Function:
+    """A new shape usually means the same program, and this skips hashing its text."""
+    return platform.load(program)
+
+
 def make_launch(plan: Plan, platform: Platform) -> Launch:
-    function = platform.load(plan._program)
+    function = _load(platform, plan._program)
     launch = function.bind(plan._config, plan._head_format, plan._tail)
     if plan._shape.tensor_maps:
         launch = _with_tensor_maps(launch, plan, platform)
@@ -32,7 +40,7 @@ def make_launch(plan: Plan, platform: Platform) -> Launch:
 
 def make_observed_launch(plan: Plan, platform: Platform) -> Launch:
     """The slower way, through whatever watches launches."""
-    function, head = platform.load(plan._program), struct.Struct("<" + plan._head_format)
+    function, head = _load(platform, plan._program), struct.Struct("<" + plan._head_format)
 
     def launch(stream: int, *values: Any) -> None:
         arguments = [head.pack(*values) + plan._tail]

@@ -13,6 +13,17 @@ from kgauge.runtime.platform import Graph, Platform
 _UNORDERED, _LEGACY_STREAM = -1, 1
 
 
+class _WithoutStream:
+    """JAX takes "do not order" for a stream's handle, and fails. Given no stream, it waits for the array instead."""
+
+    def __init__(self, array: Any) -> None:
+        self._array = array
+        self.__dlpack_device__ = array.__dlpack_device__
+
+    def __dlpack__(self, stream: int | None = None, **options: Any) -> Any:
+        return self._array.__dlpack__(**options)
+
+
 class ForeignLibrary:
     name = "dlpack"
 
@@ -23,8 +34,9 @@ class ForeignLibrary:
         from cuda.core.utils import StridedMemoryView
 
         consumer = _UNORDERED if stream is None else stream or _LEGACY_STREAM
+        exporter = _WithoutStream(array) if stream is None and hasattr(array, "block_until_ready") else array
         try:
-            seen = StridedMemoryView.from_any_interface(array, stream_ptr=consumer)
+            seen = StridedMemoryView.from_any_interface(exporter, stream_ptr=consumer)
             dtype = dtype_named(seen.dtype.name, seen.dtype.itemsize)
         except (BufferError, TypeError, ValueError, NotImplementedError) as error:
             raise InputError(f"Cannot see this {type(array).__name__} without a copy: {error}") from error

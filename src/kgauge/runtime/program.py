@@ -1,6 +1,8 @@
 """A kernel's text with all that decides what it compiles to."""
 
+import functools
 import hashlib
+import os
 import re
 from pathlib import Path
 from typing import NamedTuple
@@ -40,6 +42,16 @@ class Includes(NamedTuple):
     needs_toolkit: bool  # some header is in none of the program's directories
 
 
+@functools.cache
+def _own_headers_digest() -> bytes:
+    digest = hashlib.sha256()
+    for folder, _, names in sorted(os.walk(include_dir())):
+        for name in sorted(names):
+            with open(os.path.join(folder, name), "rb", buffering=0) as file:
+                digest.update(file.read())
+    return digest.digest()
+
+
 def scan_includes(program: Program) -> Includes:
     """Follow `#include` lines through the program's directories, whatever conditions surround them."""
     directories = [Path(path) for path in program.search_path()]
@@ -49,6 +61,9 @@ def scan_includes(program: Program) -> Includes:
     while pending:
         text, folder = pending.pop()
         for name, macro in _INCLUDE.findall(text):
+            if name.startswith("kgauge/"):  # these include only one another
+                digest.update(_own_headers_digest())
+                continue
             computed |= bool(macro)
             path = next((d / name for d in (folder, *directories) if name and (d / name).is_file()), None)
             missing |= path is None

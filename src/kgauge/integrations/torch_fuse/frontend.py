@@ -2,11 +2,12 @@
 
 import functools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
+from torch.utils._pytree import tree_map_only
 
 from kgauge.errors import FuseError, InputError
 from kgauge.integrations.numpy_arrays import elements_spanned
@@ -15,6 +16,7 @@ from kgauge.integrations.torch_fuse.traced import TracedTensor, sample_device
 from kgauge.pointwise.binding import Binding, Runner
 from kgauge.pointwise.frontend import Frontend, Spec, plain_key
 from kgauge.pointwise.graph import CastRule
+from kgauge.runtime import observer
 from kgauge.runtime.arrays import HOST
 from kgauge.runtime.dtypes import DType
 
@@ -59,6 +61,18 @@ class TorchFrontend(Frontend):
         return torch.ones(count, dtype=to_torch_dtype(spec.dtype), device=sample_device(device)).as_strided(
             spec.shape, spec.strides
         )
+
+    def run_on_samples(
+        self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], device: int
+    ) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except NotImplementedError:
+            if device == HOST:
+                raise
+        # torch's GPU kernels take a few dtypes that its CPU kernels do not.
+        args, kwargs = tree_map_only(_Tensor, lambda x: x.to(torch_device(device)), (args, kwargs))
+        return function(*args, **kwargs)
 
     def autocast(self) -> tuple[Any, ...]:
         return tuple(torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda"))
@@ -111,6 +125,37 @@ class TorchFrontend(Frontend):
 
             run = Differentiable(binding, wanted).run
         return functools.partial(_run_unless_dual, run) if forward_ad._current_level >= 0 else run
+
+    def shortcut(self, binding: Binding, args: Sequence[Any]) -> Callable[[Sequence[Any]], Any] | None:
+        launch, count, dtype, pointer_of = binding.plain_launch(), len(args), _default_dtype(), self.pointer_of
+        if not launch or _any_autocast() or any(x.requires_grad or x.data_ptr() & 15 for x in args):
+            return None
+        # Dynamo's own check of types, shapes, strides, dtypes, devices and flags, in one call to C++.
+        sizes, strides = [list(x.shape) for x in args], [list(x.stride()) for x in args]
+        alike = torch._C._dynamo.guards.TensorGuards(
+            *args, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
+        ).check
+        allocate, stream = (
+            self.allocator(binding.recording.results[0].spec, binding.device),
+            self.stream_getter(binding.device),
+        )
+
+        def call(args: Sequence[Any]) -> Any:
+            if len(args) != count or not alike(*args) or _default_dtype() is not dtype or _any_autocast():
+                return None
+            if observer.current is not None or forward_ad._current_level >= 0:
+                return None
+            pointers = []
+            for x in args:
+                pointer = x.data_ptr()
+                if pointer & 15 or not pointer:
+                    return None
+                pointers.append(pointer)
+            result = allocate()
+            launch(stream(), *pointers, pointer_of(result))
+            return result
+
+        return call
 
 
 def _run_into_outs(run: Runner, first: int, pointers: list[int], args: Sequence[Any]) -> Any:

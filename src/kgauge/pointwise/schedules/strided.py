@@ -8,6 +8,5 @@ from kgauge.runtime.device import DeviceInfo
 def plan(layout: Layout, device: DeviceInfo, knobs: Knobs) -> KernelShape:
     threads, unroll = knobs.threads or 256, knobs.tile or 4
     blocks = ceil_div(layout.count, threads * unroll)
-    return KernelShape(
-        "strided", "vector.cu", layout, 1, (threads, 1, 1), blocks, {"THREADS": threads, "UNROLL": unroll}
-    )
+    constants = {"THREADS": threads, "UNROLL": unroll}
+    return KernelShape("strided", "vector.cu", layout, 1, (threads, 1, 1), blocks, constants, {"unroll": unroll})

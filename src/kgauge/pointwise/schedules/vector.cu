@@ -1,33 +1,42 @@
-// Each thread moves UNROLL packs of every operand straight between global memory and registers.
+// Each thread moves up to UNROLL packs of every operand straight between global memory and registers.
 // With a VECTOR of 1 this is the strided schedule.
-constexpr int STEP = THREADS * VECTOR;
-#define FOR_PACKS(u, i) KG_UNROLL for (Index u = 0, i = first; u < UNROLL; ++u, i += STEP)
+#define FOR_PACKS(u, i) KG_UNROLL for (Index u = 0, i = first; u < PACKS; ++u, i += blockDim.x * VECTOR)
 
-extern "C" __global__ void __launch_bounds__(THREADS) KERNEL(const __grid_constant__ Params p) {
-  const Index first = (Index)blockIdx.x * (STEP * UNROLL) + threadIdx.x * VECTOR;
-  // Nearly every thread has only whole, aligned packs. It gets code of its own without a jump,
-  // since a kernel of 2 µs feels every miss in the instruction cache. A long function is not worth compiling twice.
-  bool plain = first + (UNROLL - 1) * STEP + VECTOR <= p.count;
+template <int PACKS> KG_INLINE bool is_plain(const Params& p, Index first) {
+  bool plain = (UNROLL == 1 || p.tiling.unroll == PACKS) && first + (Index)((PACKS - 1) * blockDim.x + 1) * VECTOR <= p.count;
   FOR_PACKS(u, i) KG_UNROLL for (int k = 0; k < OPERANDS; ++k) plain &= is_one_access(p, k, i);
-  follow_previous_kernel();
-  KG_FUSED_KERNEL();
+  return plain && OPERATIONS <= 64;  // a long function is not worth compiling twice
+}
 
-  if (plain && OPERATIONS <= 64) {
-    Pack packs[UNROLL][OPERANDS];
-    {
-      KG_PHASE("load");
-      FOR_PACKS(u, i) FOR_INPUTS(k) packs[u][k] = load_aligned(address(p, k, offset_of(p, k, i)), pack_bytes(k));
-    }
-    {
-      KG_PHASE("compute");
-      FOR_PACKS(u, i) compute(packs[u], p.scalars);
-    }
-    KG_PHASE("store");
-    FOR_PACKS(u, i) FOR_OUTPUTS(k) store_aligned(address(p, k, offset_of(p, k, i)), pack_bytes(k), packs[u][k]);
-    return;
+// Nearly every thread has only whole, aligned packs. It gets code of its own without a jump, since a kernel of 2 µs
+// feels every miss in the instruction cache. This is a macro because scopes must stand in the kernel's own body.
+#define RUN_PLAIN(COUNT)                                                                                            \
+  {                                                                                                                 \
+    constexpr int PACKS = COUNT;                                                                                    \
+    Pack packs[PACKS][OPERANDS];                                                                                    \
+    {                                                                                                               \
+      KG_PHASE("load");                                                                                             \
+      FOR_PACKS(u, i) FOR_INPUTS(k) packs[u][k] = load_aligned(address(p, k, offset_of(p, k, i)), pack_bytes(k));   \
+    }                                                                                                               \
+    {                                                                                                               \
+      KG_PHASE("compute");                                                                                          \
+      FOR_PACKS(u, i) compute(packs[u], p.scalars);                                                                 \
+    }                                                                                                               \
+    KG_PHASE("store");                                                                                              \
+    FOR_PACKS(u, i) FOR_OUTPUTS(k) store_aligned(address(p, k, offset_of(p, k, i)), pack_bytes(k), packs[u][k]);    \
+    return;                                                                                                         \
   }
 
-  _Pragma("unroll 1") for (Index u = 0, i = first; u < UNROLL && i < p.count; ++u, i += STEP) {
+extern "C" __global__ void __launch_bounds__(THREADS) KERNEL(const __grid_constant__ Params p) {
+  const Index unroll = UNROLL == 1 ? 1 : p.tiling.unroll, step = blockDim.x * VECTOR;
+  const Index first = (Index)blockIdx.x * step * unroll + (Index)threadIdx.x * VECTOR;
+  const bool plain_single = VECTOR > 1 && UNROLL > 1 && is_plain<1>(p, first), plain = is_plain<UNROLL>(p, first);
+  follow_previous_kernel();
+  KG_FUSED_KERNEL();
+  if (plain_single) RUN_PLAIN(1)
+  if (plain) RUN_PLAIN(UNROLL)
+
+  _Pragma("unroll 1") for (Index u = 0, i = first; u < unroll && i < p.count; ++u, i += step) {
     const int lanes = lanes_within(p.count - i);
     Pack packs[OPERANDS];
     {

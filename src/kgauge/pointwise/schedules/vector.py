@@ -4,6 +4,8 @@ from kgauge.pointwise.layout import Access, Layout
 from kgauge.pointwise.schedules.base import Ineligible, KernelShape, Knobs, ceil_div
 from kgauge.runtime.device import DeviceInfo
 
+_THREADS_PER_SM_WHEN_SMALL = 1024
+
 
 def plan(layout: Layout, device: DeviceInfo, knobs: Knobs) -> KernelShape:
     for index, operand in enumerate(layout.operands):
@@ -14,7 +16,8 @@ def plan(layout: Layout, device: DeviceInfo, knobs: Knobs) -> KernelShape:
     streamed = sum(width * x.dtype.itemsize for x in layout.operands if 0 not in x.strides)
     threads, unroll = (256, 1) if streamed >= 32 else (128, 2)
     threads, unroll = knobs.threads or threads, knobs.tile or unroll
+    constants = {"THREADS": threads, "UNROLL": unroll}
+    if knobs.threads is None and layout.count <= width * _THREADS_PER_SM_WHEN_SMALL * device.sm_count:
+        threads, unroll = 128, 1  # small blocks spread evenly over the SMs; it is the same kernel
     blocks = ceil_div(layout.count, threads * unroll * width)
-    return KernelShape(
-        "vector", "vector.cu", layout, width, (threads, 1, 1), blocks, {"THREADS": threads, "UNROLL": unroll}
-    )
+    return KernelShape("vector", "vector.cu", layout, width, (threads, 1, 1), blocks, constants, {"unroll": unroll})

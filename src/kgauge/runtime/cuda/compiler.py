@@ -1,32 +1,16 @@
-"""NVRTC. It compiles for any architecture without a driver."""
+"""Compiles a program with NVRTC, through the cache. Any architecture can be targeted without a driver."""
 
 import contextlib
-import functools
 import re
-from typing import Any
 
 from kgauge.errors import SetupError
 from kgauge.runtime.cache import Artifact, cache_key, cached
 from kgauge.runtime.cuda import toolkit
+from kgauge.runtime.cuda.nvrtc import nvrtc_version, run_nvrtc
 from kgauge.runtime.diagnostics import SOURCE_NAME, compile_error
 from kgauge.runtime.program import Program, scan_includes
 
-
-@functools.cache
-def _nvrtc() -> Any:
-    from cuda.bindings import nvrtc
-
-    try:
-        nvrtc.nvrtcVersion()
-    except (RuntimeError, OSError) as error:
-        raise SetupError(f"NVRTC was not found. {toolkit.INSTALL_HINT}") from error
-    return nvrtc
-
-
-@functools.cache
-def nvrtc_version() -> str:
-    _, major, minor = _nvrtc().nvrtcVersion()
-    return f"NVRTC {major}.{minor}"
+__all__ = ["compile_cubin", "compile_ptx", "nvrtc_version"]
 
 
 def compile_cubin(program: Program, arch: str) -> Artifact:
@@ -54,27 +38,11 @@ def _compile_cached(program: Program, arch: str, form: str) -> Artifact:
 
 
 def _compile(program: Program, flags: list[str], form: str, key: str) -> Artifact:
-    nvrtc = _nvrtc()
-    names = [program.name.encode()]
+    names = [program.name]
     if program.describe:
-        names.append(f"&kg::signature::carrier<kg::signature::Of<decltype(&{program.name})>::type>".encode())
-    _, handle = nvrtc.nvrtcCreateProgram(program.source.encode(), SOURCE_NAME.encode(), 0, [], [])
-    try:
-        for name in names:
-            nvrtc.nvrtcAddNameExpression(handle, name)
-        (status,) = nvrtc.nvrtcCompileProgram(handle, len(flags), [flag.encode() for flag in flags])
-        if status:
-            log = _fetch(handle, "ProgramLog").rstrip(b"\0").decode(errors="replace")
-            raise compile_error(program, log or status.name)
-        symbol, *carrier = [nvrtc.nvrtcGetLoweredName(handle, name)[1].decode() for name in names]
-        signature = [int(code) for name in carrier for code in re.findall(r"Li(\d+)E", name)]
-        return Artifact(_fetch(handle, form), {"symbol": symbol, "signature": signature, "key": key})
-    finally:
-        nvrtc.nvrtcDestroyProgram(handle)
-
-
-def _fetch(handle: Any, part: str) -> bytes:
-    nvrtc = _nvrtc()
-    data = bytearray(getattr(nvrtc, f"nvrtcGet{part}Size")(handle)[1])
-    getattr(nvrtc, f"nvrtcGet{part}")(handle, data)
-    return bytes(data)
+        names.append(f"&kg::signature::carrier<kg::signature::Of<decltype(&{program.name})>::type>")
+    code, log, lowered = run_nvrtc(program.source, SOURCE_NAME, flags, names, form)
+    if code is None:
+        raise compile_error(program, log)
+    signature = [int(number) for name in lowered[1:] for number in re.findall(r"Li(\d+)E", name)]
+    return Artifact(code, {"symbol": lowered[0], "signature": signature, "key": key})
