@@ -3,5 +3,10 @@ from kgauge.measure.benchmarks import axes as axes
 from kgauge.measure.benchmarks import cases as cases
 from kgauge.measure.benchmarks import skip as skip
 from kgauge.measure.clock_sync import record_global_timer as record_global_timer
+from kgauge.measure.comparison import Comparison as Comparison
+from kgauge.measure.comparison import compare as compare
 from kgauge.measure.measurement import Measurement as Measurement
 from kgauge.measure.sampling import bench as bench
+from kgauge.measure.triton_style import do_bench as do_bench
+from kgauge.measure.worker import RunTiming as RunTiming
+from kgauge.measure.worker import Worker as Worker

@@ -22,6 +22,7 @@ class Entry:
     float_bits: set[int]
     calls_per_sample: int = 1
     graph_by: list[ArrayLibrary] | None = None  # None in loop mode
+    captured: object = None  # the work that the graph replays, which keeps its arrays alive
     # These three are fixed by the first draw.
     timer: TimerChoice | None = None
     calibration: Calibration = dataclasses.field(default_factory=Calibration)
@@ -38,6 +39,10 @@ class Entry:
     @property
     def median_us(self) -> float:
         return statistics.median(self.samples_us)
+
+    @property
+    def at_floor(self) -> bool:
+        return self.median_us <= self.calibration.floor_us / self.calls_per_sample
 
     def keep(self, sample: Sample) -> None:
         bias_us, floor_us = self.calibration

@@ -10,7 +10,7 @@ from kgauge.measure.cupti_timer import footprint_of
 from kgauge.measure.rig import Job, Rig
 from kgauge.measure.work import cannot_capture, capture, settle
 from kgauge.runtime.libraries import ArrayLibrary
-from kgauge.runtime.platform import Platform
+from kgauge.runtime.platform import Graph, Platform
 
 
 def run_untimed(job: Job, platform: Platform) -> Any:
@@ -77,16 +77,17 @@ def why_no_graph(job: Job, seen: Circumstances, libraries: Sequence[ArrayLibrary
 
 
 def capture_checked(
-    work: Callable[[int], Any], launches: int | None, libraries: Sequence[ArrayLibrary], rig: Rig, stream: int
-) -> Callable[[], None]:
-    """The graph's replay. Work on a stream that the capture does not reach runs at once, and would be lost."""
+    work: Callable[[int], Any],
+    launches: int | None,
+    libraries: Sequence[ArrayLibrary],
+    rig: Rig,
+    stream: int,
+    setup: Callable[[], Any] | None = None,
+) -> Graph:
+    """Work on a stream that the capture does not reach runs at once, and would be lost."""
     graph = capture(work, rig.platform, libraries)
-
-    def replay() -> None:
-        graph.launch(stream)
-
     if launches:
-        replayed = inspect(Job(replay), rig.platform, stream).launches
+        replayed = inspect(Job(lambda: graph.launch(stream), setup), rig.platform, stream).launches
         if replayed is not None and replayed < launches:
             raise cannot_capture(f"the graph holds {replayed} of its {launches} launches; the rest use another stream")
-    return replay
+    return graph

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from kgauge.errors import InputError
@@ -37,3 +37,9 @@ class Options:
 
 
 OPTION_NAMES = tuple(field.name for field in dataclasses.fields(Options))
+
+
+def options_from(given: Mapping[str, Any]) -> Options:
+    if unknown := [name for name in given if name not in OPTION_NAMES]:
+        raise InputError(f"Unknown option {unknown[0]!r}. The timing options are: {', '.join(OPTION_NAMES)}.")
+    return Options(**given)

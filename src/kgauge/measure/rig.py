@@ -86,7 +86,7 @@ class Flusher:
         self._read(stream, self._buffer.pointer + self._nbytes, self._nbytes // 16)
 
 
-_flusher_on = functools.cache(Flusher)
+flusher_on = functools.cache(Flusher)
 
 
 class Rig:
@@ -111,7 +111,7 @@ class Rig:
         """One sample of each job, at most SLOTS. None stands for one that failed, or that the gate did not hold."""
         timer = self.timer(timer_name)
         gate = self.gate if self.on_gpu and timer.gated else None
-        flush = _flusher_on(self.platform) if self.on_gpu and any(job.flush for job in jobs) else None
+        flush = flusher_on(self.platform) if self.on_gpu and any(job.flush for job in jobs) else None
         host_times_us: list[float | None] = []
         with timer.batch():
             try:

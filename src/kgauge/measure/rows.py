@@ -1,48 +1,51 @@
 """Times the entries of one benchmark point. A failure costs one row, never the run."""
 
-from dataclasses import dataclass
-from typing import Any
+import dataclasses
+import gc
 
 from kgauge.errors import SetupError
 from kgauge.measure.benchmark_file import BenchmarkPoint
 from kgauge.measure.benchmarks import Skipped
-from kgauge.measure.measurement import Measurement
-from kgauge.measure.sampling import bench
+from kgauge.measure.contest import Outcome, run_contest
+from kgauge.measure.options import Options
+from kgauge.measure.results import Row, Run, scalar
 
 
-@dataclass(frozen=True)
-class Row:
-    benchmark: str
-    parameters: dict[str, Any]
-    entry: str
-    status: str  # "ok", "wrong", "failed" or "skipped"
-    message: str = ""
-    measurement: Measurement | None = None
-    nbytes: float | None = None
-
-
-def run_point(point: BenchmarkPoint, timer: str) -> list[Row]:
-    def problem(entry: str, error: Exception) -> Row:
-        if isinstance(error, SetupError):
-            raise error
-        if isinstance(error, Skipped):
-            return Row(point.benchmark, point.parameters, entry, "skipped", str(error))
-        return Row(point.benchmark, point.parameters, entry, "failed", f"{type(error).__name__}: {error}")
-
+def run_point(point: BenchmarkPoint, options: Options) -> list[Row]:
+    """Raises SetupError alone: what the machine lacks would fail every row alike."""
+    parameters = {str(name): scalar(value) for name, value in point.parameters.items()}
     try:
         case = point.build()
-    except Exception as error:
-        return [problem("", error)]
-    rows: list[Row] = []
-    results: list[Any] = []
-    for name, entry in case._named().items():
-        try:
-            if case.check:
-                results[1:] = [entry(*case.args, **case.kwargs)]
-            right = not case.check or case.check(results[-1], results[0])
-            timing = bench(entry, case.args, kwargs=case.kwargs, timer=timer, setup=case.setup)
-            status, message = ("ok", "") if right else ("wrong", "its result differs from the first entry's")
-            rows.append(Row(point.benchmark, point.parameters, name, status, message, timing, case.nbytes))
-        except Exception as error:
-            rows.append(problem(name, error))
+        options = dataclasses.replace(options, setup=case.setup, nbytes=case.nbytes, flops=case.flops)
+        outcomes = run_contest(case._named(), case.args, case.kwargs, options, case.check, raising=False)
+        rows = [
+            Row(point.benchmark, parameters, name, *_status(outcome, unchecked=bool(case.check and index)))
+            for index, (name, outcome) in enumerate(outcomes.items())
+        ]
+        del case, outcomes
+    except (Exception, SystemExit) as error:
+        rows = [Row(point.benchmark, parameters, "", *problem(error))]
+    if any(row.status == "failed" for row in rows):
+        gc.collect()  # an exception's frames form cycles, which hold arrays that the next row needs room for
     return rows
+
+
+def _status(outcome: Outcome, *, unchecked: bool) -> tuple[str, str, tuple[Run, ...]]:
+    if outcome.error:
+        return *problem(outcome.error), ()
+    assert outcome.measurement
+    runs = (Run(outcome.measurement, outcome.judgement),)
+    if outcome.difference:
+        return "wrong", f"its result differs from the first entry's: {outcome.difference}", runs
+    return "ok", "not checked, since the first entry gave no result" if unchecked and not outcome.checked else "", runs
+
+
+def problem(error: BaseException) -> tuple[str, str]:
+    """The status and the message of a row that raised `error`."""
+    if isinstance(error, SetupError):
+        raise error
+    if isinstance(error, Skipped):
+        return "skipped", str(error)
+    name = type(error).__name__
+    exhausted = isinstance(error, MemoryError) or "OutOfMemory" in name or "RESOURCE_EXHAUSTED" in str(error)
+    return "failed", f"{'out of memory' if exhausted else name}: {error}".removesuffix(": ")

@@ -1,5 +1,6 @@
 """Draws samples from several callables in turn, so that drift falls on all of them alike."""
 
+import functools
 import random
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,7 +18,7 @@ from kgauge.measure.rotation import Copies, plan_ring
 from kgauge.measure.timer_choice import TimerChoice, announced, choose_timer
 from kgauge.measure.timers import SLOTS
 from kgauge.measure.work import bind, cannot_capture, capturing_libraries, dispatches_later, settle, visible_arrays
-from kgauge.runtime.libraries import current_stream, view_of
+from kgauge.runtime.libraries import ArrayLibrary, current_stream, view_of
 from kgauge.runtime.platform import Platform
 from kgauge.runtime.selection import default_platform
 
@@ -81,18 +82,10 @@ class Sampler:
                 entry.seen.other_streams, entry.seen.unchecked_because = 1, ""
             if self.options.cache == "rotate":
                 self._rotate(entry, fn, args, kwargs or {}, call_bytes)
-            launches = (entry.seen.launches or 0) * entry.calls_per_sample
-            entry.seen.queue_overflows = launches > _QUEUE_LAUNCHES
+            entry.seen.queue_overflows = (entry.seen.launches or 0) * entry.calls_per_sample > _QUEUE_LAUNCHES
             if self._wants_graph(entry):
-                cause = "JAX has its own stream" if asynchronous else None
-                cause = cause or why_no_graph(job, entry.seen, libraries, rig, self.stream)
                 try:
-                    if cause:
-                        raise cannot_capture(cause)
-                    work = job.work
-                    job.work = capture_checked(lambda _: work(), launches, libraries, rig, self.stream)
-                    run_untimed(job, self.platform)
-                    entry.graph_by, entry.seen.queue_overflows = libraries, False
+                    self._capture(entry, [] if asynchronous else libraries, rig)
                 except MeasureError:
                     if self.options.mode == "graph":
                         raise
@@ -122,12 +115,15 @@ class Sampler:
             self._begin(rig, entries)
 
     def measurement(self, entry: Entry) -> Measurement:
+        """Raises the entry's error, if it has one."""
+        if entry.error:
+            raise entry.error
         entry.seen.other_processes = card_of(self.platform).other_processes()
         return entry.measurement(self.options, self.platform)
 
     def release(self, entry: Entry) -> None:
         """Free the entry's graph and arguments. Its samples stay."""
-        entry.job.work, entry.job.setup = _released, None
+        entry.job.work, entry.job.setup, entry.captured = _released, None, None
 
     def _rotate(
         self, entry: Entry, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], call_bytes: int
@@ -145,6 +141,18 @@ class Sampler:
         if self.options.mode == "auto":  # a graph would not see what a set-up rebinds
             return entry.seen.queue_overflows and entry.job.setup is None and not entry.seen.other_streams
         return self.options.mode == "graph"
+
+    def _capture(self, entry: Entry, libraries: list[ArrayLibrary], rig: Rig) -> None:
+        job, work = entry.job, entry.job.work
+        if cause := why_no_graph(job, entry.seen, libraries, rig, self.stream):
+            raise cannot_capture(cause)
+        if job.setup and rig.on_gpu:  # a capture calls the work, though nothing runs
+            job.setup()
+        launches = (entry.seen.launches or 0) * entry.calls_per_sample
+        graph = capture_checked(lambda _: work(), launches, libraries, rig, self.stream, job.setup)
+        job.work = functools.partial(graph.launch, self.stream)
+        entry.graph_by, entry.captured, entry.seen.queue_overflows = libraries, work, False
+        run_untimed(job, self.platform)
 
     def _begin(self, rig: Rig, entries: Sequence[Entry]) -> None:
         for entry in entries:

@@ -44,8 +44,6 @@ def bench(
     with Sampler(options, (args, kwargs)) as sampler:
         entry = sampler.add(fn, args, kwargs)
         draw_until(sampler, [entry], all_tight)
-        if entry.error:
-            raise entry.error
         return sampler.measurement(entry)
 
 

@@ -74,4 +74,4 @@ def capture(work: Callable[[int], Any], platform: Platform, libraries: Sequence[
 
 
 def cannot_capture(cause: str) -> MeasureError:
-    return MeasureError(f'Cannot capture the callable into a graph: {cause}. Launch it directly, with mode="loop".')
+    return MeasureError(f'Cannot capture the callable into a graph: {cause}. Use mode="loop", or Worker.run.')

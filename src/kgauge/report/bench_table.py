@@ -1,40 +1,65 @@
 """One terminal table per benchmark."""
 
+import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from rich import box
 from rich.table import Table
-from rich.text import Text
 
-from kgauge.measure.rows import Row
+from kgauge.measure.contest import BASELINE
+from kgauge.measure.measurement import bandwidth_text, flops_text
+from kgauge.measure.results import Results, Row
+from kgauge.report.plain_tables import plain_table
 from kgauge.stats.location import geometric_mean
 
+_FIGURES = ("median µs", "95% interval", "bandwidth", "arithmetic", "speed-up")
+_MAX_MESSAGE = 400
 
-def bench_table(points: Sequence[Sequence[Row]], ran_on: str) -> Table:
-    names = list(dict.fromkeys(name for rows in points for name in rows[0].parameters))
-    table = Table(title=Text(f"{points[0][0].benchmark} on {ran_on}"), box=box.SIMPLE_HEAD, title_justify="left")
-    for name in (*names, "entry"):
-        table.add_column(Text(name))
-    for name in ("median µs", "95% interval", "GB/s", "speed-up"):
-        table.add_column(name, justify="right")
-    speedups: dict[str, list[tuple[float, list[str]]]] = defaultdict(list)
-    for rows in points:
-        values = [str(rows[0].parameters.get(name, "")) for name in names]
-        for row in rows:
-            cells = [f"{row.status}: {row.message}"]
-            if row.status == "ok" and (m := row.measurement):
-                rate = f"{row.nbytes / m.median_us / 1e3:,.1f}" if row.nbytes else ""
-                cells = [f"{m.median_us:,.2f}", f"{m.ci_us[0]:,.2f} to {m.ci_us[1]:,.2f}", rate]
-                if first := rows[0].measurement:
-                    cells.append(f"{first.median_us / m.median_us:.2f}×")
-                    speedups[row.entry].append((first.median_us / m.median_us, values))
-            table.add_row(*map(Text, (*values, row.entry, *cells)))
-    lines = [
-        f"{entry}: geometric mean {geometric_mean([s for s, _ in found]):.2f}×, "
-        f"worst {min(found)[0]:.2f}× at {', '.join(min(found)[1])}"
-        for entry, found in list(speedups.items())[1:]
-        if len(found) > 1
-    ]
-    table.caption, table.caption_justify = Text("\n".join(lines)), "left"
-    return table
+
+def bench_report(results: Results) -> Iterator[str | Table]:
+    benchmarks = defaultdict(list)
+    for row in results.rows:
+        benchmarks[row.benchmark].append(row)
+    for name, rows in benchmarks.items():
+        yield from _benchmark(name, rows, results.environment["device"])
+        yield ""
+
+
+def _benchmark(name: str, rows: Sequence[Row], device: str) -> Iterator[str | Table]:
+    timed = [row.measurement for row in rows if row.runs]
+    how = ["/".join(dict.fromkeys(getattr(m, setting) for m in timed)) for setting in ("timer", "cache", "mode")]
+    repeats = max(len(row.runs) for row in rows)
+    settings = f": {how[0]} timer, {how[1]} cache, {how[2]} mode" if timed else ""
+    yield f"{name} on {device}{settings}{f', {repeats} processes' if repeats > 1 else ''}"
+    names = list(dict.fromkeys(name for row in rows for name in row.parameters))
+    cells = [[*(str(row.parameters.get(name, "")) for name in names), row.entry, *_cells(row)] for row in rows]
+    numeric = range(len(names) + 1, len(names) + 1 + len(_FIGURES))
+    yield plain_table([*names, "entry", *_FIGURES, "verdict", "warnings"], cells, numeric)
+    yield from sweep_summary(rows)
+    yield from (f"{row.label}: {row.status}: {row.message[:_MAX_MESSAGE]}" for row in rows if row.message)
+    warnings = itertools.chain.from_iterable(row.warnings.items() for row in rows if row.status == "ok")
+    yield from (f"{code}: {message}" for code, message in dict.fromkeys(warnings))
+
+
+def _cells(row: Row) -> list[str]:
+    if row.status != "ok":
+        return [*[""] * len(_FIGURES), row.status, ""]
+    m, (low, high), judgement = row.measurement, row.ci_us, row.judgement
+    time = [f"<{m.median_us:,.2f}", ""] if m.below_floor else [f"{m.median_us:,.2f}", f"{low:,.2f} to {high:,.2f}"]
+    against = ["", ""]
+    if judgement:
+        against = [f"{judgement.speedup:.2f}×", "baseline" if judgement == BASELINE else judgement.verdict]
+    return [*time, bandwidth_text(m), flops_text(m), *against, " ".join(row.warnings)]
+
+
+def sweep_summary(rows: Sequence[Row]) -> Iterator[str]:
+    entries = defaultdict(list)
+    for row in rows:
+        if row.status != "skipped" and row.judgement != BASELINE:
+            entries[row.entry].append(row)
+    for entry, all_rows in entries.items():
+        found = [(j.speedup, row.point_label) for row in all_rows if row.status == "ok" and (j := row.judgement)]
+        if len(found) > 1:
+            mean, (worst, where) = geometric_mean([speedup for speedup, _ in found]), min(found)
+            count = len(found) if len(found) == len(all_rows) else f"{len(found)} of {len(all_rows)}"
+            yield f"{entry}: geometric mean {mean:.2f}× over {count} rows, worst {worst:.2f}× at {where}"

@@ -1,0 +1,96 @@
+"""Checks and times named callables side by side. One that fails costs only its own result."""
+
+import dataclasses
+import functools
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from kgauge.measure.agreement import Agreement
+from kgauge.measure.checks import Check
+from kgauge.measure.entry import Entry
+from kgauge.measure.measurement import Measurement
+from kgauge.measure.options import Options
+from kgauge.measure.sampler import Sampler
+from kgauge.measure.sampling import all_tight, draw_until
+from kgauge.stats.verdicts import Judgement, judge
+
+_FALSE_VERDICTS = 0.05  # shared among the candidates
+_BUDGETS = 4  # a verdict takes more samples than a median
+BASELINE = Judgement(1.0, 1.0, 1.0, "same")
+
+
+@dataclasses.dataclass
+class Outcome:
+    error: Exception | None = None
+    difference: str | None = None  # how its result differs from the baseline's
+    checked: bool = False
+    measurement: Measurement | None = None
+    judgement: Judgement | None = None  # None if it failed, or the baseline did
+
+    def fail(self, error: Exception) -> None:
+        traceback.clear_frames(error.__traceback__)  # their arrays may be what filled the memory
+        self.error = error
+
+
+def run_contest(
+    callables: Mapping[str, Callable[..., Any]],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None,
+    options: Options,
+    check: Check | None,
+    *,
+    raising: bool,
+) -> dict[str, Outcome]:
+    """The first callable is the baseline. With `raising`, the first failure ends it all."""
+    outcomes = {name: Outcome() for name in callables}
+    baseline = next(iter(callables))
+
+    def attempt(name: str, step: Callable[[], Any]) -> Any:
+        if outcomes[name].error is None:
+            try:
+                return step()
+            except Exception as error:
+                if raising:
+                    error.add_note(f"while comparing {name!r}")
+                    raise
+                outcomes[name].fail(error)
+        return None
+
+    with Sampler(options, (args, kwargs)) as sampler:
+        if check is not None and len(callables) > 1:
+            reference = (callables[baseline], args, kwargs, check, options.setup, sampler.platform)
+            agreement = attempt(baseline, functools.partial(Agreement, *reference))
+            for name in list(callables)[1:] if agreement else ():
+                outcomes[name].difference = attempt(name, functools.partial(agreement.difference, callables[name]))
+                outcomes[name].checked = True
+            del agreement
+        added = {
+            name: attempt(name, functools.partial(sampler.add, fn, args, kwargs)) for name, fn in callables.items()
+        }
+        entries: dict[str, Entry] = {name: entry for name, entry in added.items() if entry is not None}
+
+        def judged(entry: Entry) -> Judgement | None:
+            first = entries.get(baseline)
+            if first is None or first.error:
+                return None
+            return BASELINE if entry is first else _judgement(first, entry, len(callables) - 1)
+
+        def decided(live: Sequence[Entry]) -> bool:
+            return all_tight(live) and all(j is None or j.verdict != "unclear" for j in map(judged, live))
+
+        draw_until(sampler, list(entries.values()), decided, _BUDGETS if len(entries) > 1 else 1)
+        for name, entry in entries.items():
+            outcomes[name].measurement = attempt(name, functools.partial(sampler.measurement, entry))
+            outcomes[name].judgement = None if entry.error else judged(entry)
+    return outcomes
+
+
+def _judgement(baseline: Entry, candidate: Entry, candidates: int) -> Judgement:
+    confidence = 1 - _FALSE_VERDICTS / candidates
+    resolution_us = max(baseline.resolution_us, candidate.resolution_us)
+    judgement = judge(baseline.samples_us, candidate.samples_us, confidence, resolution_us)
+    # Times at the timer's floor are upper bounds, which can show a difference but never equality.
+    if judgement.verdict == "same" and (baseline.at_floor or candidate.at_floor):
+        return judgement._replace(verdict="unclear")
+    return judgement

@@ -1,0 +1,136 @@
+"""A model of one GPU's queue, so that gates, brackets and calibration are tested without a card.
+
+Launches wait in a queue, a gate holds those behind it, and a host that is late leaves a gap. The costs are known, so
+a test knows the right answer: a kernel that `run`s for t µs has a true time of t + FLOOR_US.
+"""
+
+import collections
+import contextlib
+import ctypes
+import time
+from types import SimpleNamespace
+
+import numpy as np
+
+from kgauge.cupti.activity_rows import ROW, Activity
+from kgauge.errors import DeviceError
+from kgauge.runtime.sim.platform import SimPlatform
+
+FLOOR_US, EVENT_US, GRAPH_US, COLD_US = 0.9, 1.2, 3.0, 4.0
+SIDE = 7
+
+
+def word(address):
+    return ctypes.c_uint64.from_address(address)
+
+
+class ScriptedGpu(SimPlatform):
+    name = "cuda"
+    description = "Scripted GPU"
+    info = SimPlatform.info._replace(l2_bytes=4096)
+
+    def __init__(self):
+        self.mappable, self.events_run_backwards = True, False
+        self.log, self.timeouts = [], 0
+        self._queue, self._captured, self._events = collections.deque(), None, []
+        self._free_ns, self._skew_ns, self._cold = 0, 0, False
+        self.context = SimpleNamespace(call=lambda doing, function, *args: function(*args)[1])
+        self.api = SimpleNamespace(
+            cuEventCreate=lambda flags: (0, SimpleNamespace()),
+            cuEventRecord=lambda event, stream: (self._submit("event", event) or 0, None),
+            cuEventElapsedTime=lambda a, b: (0, (b.ns - a.ns) / 1e6 * (-1 if self.events_run_backwards else 1)),
+        )
+
+    def run(self, us, stream=0, name="work"):
+        """Queue a kernel. It takes COLD_US longer if L2 has just been emptied."""
+        if stream == SIDE:
+            start = self._now()
+            self.log.append((name, start, start + round(1e3 * (us + FLOOR_US)), SIDE))
+        else:
+            self._submit(name, 1e3 * us)
+
+    def load(self, program):
+        return SimpleNamespace(bind=lambda *_: lambda stream, *words: self._submit(program.name, *words))
+
+    def allocate_mapped(self, nbytes):
+        if not self.mappable:
+            raise DeviceError("Cannot map host memory.")
+        return self.allocate(nbytes)
+
+    def copy(self, target, source, nbytes, stream):
+        self.synchronize()
+        super().copy(target, source, nbytes, stream)
+
+    def synchronize(self, stream=None):
+        self._advance(waiting=True)
+        busy_until = max([self._free_ns, *(end for _, _, end, _ in self.log[-4:])])
+        self._skew_ns += max(0, busy_until - self._now())
+
+    def capture(self, work):
+        self._captured = nodes = []
+        try:
+            work(1)
+        finally:
+            self._captured = None
+
+        def launch(stream):
+            now = self._now()
+            self._queue.extend((name, words, now) for name, words in [("graph", ()), *nodes])
+
+        return SimpleNamespace(launch=launch)
+
+    @contextlib.contextmanager
+    def record(self, who, **kinds):
+        """Stands in for `kgauge.cupti.activity.record`."""
+
+        def take():
+            found, self.log = sorted(self.log, key=lambda record: record[1]), []
+            rows = np.zeros(len(found), ROW)
+            rows["label"] = range(len(found))
+            for column, index in (("start_ns", 1), ("end_ns", 2), ("stream", 3)):
+                rows[column] = [record[index] for record in found]
+            return Activity(rows, tuple(record[0] for record in found))
+
+        self.log = []
+        recording = SimpleNamespace(take=take)
+        yield recording
+        recording.activity = take()
+
+    def _now(self):
+        return time.monotonic_ns() + self._skew_ns
+
+    def _submit(self, name, *words):
+        if self._captured is not None:
+            self._captured.append((name, words))
+        else:
+            self._queue.append((name, words, self._now()))
+            self._advance(waiting=False)
+
+    def _advance(self, waiting):
+        while self._queue:
+            name, words, submitted_ns = self._queue[0]
+            start, length = max(self._free_ns, submitted_ns), 1e3 * FLOOR_US
+            if name == "kg_timer_gate":
+                opened, timed_out, ticket, timeout_ns = words
+                if word(opened).value >= ticket:
+                    length += max(0, self._now() - start)
+                elif waiting:
+                    word(timed_out).value, self.timeouts, length = ticket, self.timeouts + 1, timeout_ns
+                else:
+                    return
+            elif name == "event":
+                words[0].ns, length = start, 1e3 * EVENT_US
+            elif name == "graph":
+                length = 1e3 * GRAPH_US
+            elif name in ("kg_timer_stamp", "kg_timer_step"):
+                word(words[0]).value = start if name == "kg_timer_stamp" else 32
+            elif name == "kg_timer_flush_read":
+                self._cold = True
+            elif name in ("kg_timer_delay", "kg_spin"):
+                length += words[0]
+            elif not name.startswith("kg_timer_"):
+                length, self._cold = length + words[0] + 1e3 * COLD_US * self._cold, False
+            self._queue.popleft()
+            self._free_ns = start + round(length)
+            if name not in ("event", "graph"):
+                self.log.append((name, start, self._free_ns, 0))
