@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 
 import torch
+from targets import target
 
 import kgauge as kg
 from kgauge.cli.app import main
@@ -58,11 +59,9 @@ def report(results):
     changes = [change for changes in pairs for change in changes]
     unclear = sum(change.verdict == "unclear" for change in changes)
     worst = max(changes, key=lambda change: abs(change.ratio.value - 1))
-    print(
-        f"{'PASS' if passed == len(pairs) else 'MISS'}  ten pairs pass the 5% gate: {passed} of {len(pairs)} do; "
-        f"{unclear} of {len(changes)} rows are unclear; the largest change is {worst.ratio.value - 1:+.1%}, "
-        f"on {worst.label}  [{results[0].environment['device']}]"
-    )
+    print(results[0].environment["device"])
+    print(f"{unclear} of {len(changes)} rows are unclear; the worst is {worst.ratio.value - 1:+.1%}: {worst.label}")
+    target("ten pairs of runs all pass the 5% gate", f"{passed} of {len(pairs)} do", passed == len(pairs))
 
 
 if __name__ == "__main__":

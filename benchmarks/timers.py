@@ -12,6 +12,7 @@ import time
 
 import numpy as np
 import torch
+from targets import target
 
 import kgauge as kg
 from kgauge.cupti import activity
@@ -22,10 +23,6 @@ from kgauge.runtime.libraries import current_stream
 from kgauge.runtime.selection import default_platform
 
 TIMERS = ("cuda_event", "globaltimer")
-
-
-def target(text, figure, met):
-    print(f"{'PASS' if met else 'MISS'}  {text}: {figure}  [{torch.cuda.get_device_name()}]\n")
 
 
 def spin(us):
@@ -201,6 +198,7 @@ SECTIONS = (run_timing, speed, agreement, verdicts, accuracy, libraries)
 if __name__ == "__main__":
     if kg.current_platform() != "cuda":
         sys.exit("This benchmark needs a GPU.")
+    print(default_platform().description)
     for section in SECTIONS:
         if section.__name__ in sys.argv[1:] or not sys.argv[1:]:
             section()

@@ -59,7 +59,7 @@ class Job:
         self.held += held
         self.leaks += not held
         self.leaks_in_a_row = 0 if held else self.leaks_in_a_row + 1
-        if self.leaks_in_a_row >= _LEAKS_IN_A_ROW or self.leaks >= _LEAKS_IN_A_ROW + self.held / 10:
+        if self.leaks_in_a_row >= _LEAKS_IN_A_ROW or self.leaks >= _LEAKS_IN_A_ROW + self.held / 3:
             self.gated = False
 
 
