@@ -5,7 +5,7 @@ DEMO := .venv-demo
 # The demo compares against torch, which it needs only where there is a GPU.
 DEMO_TORCH := $(shell nvidia-smi -L >/dev/null 2>&1 && echo torch)
 
-.PHONY: demo test lint
+.PHONY: demo test lint bench
 
 demo: $(DEMO)/installed
 	$(DEMO)/bin/kgauge bench examples/swiglu.py
@@ -18,6 +18,15 @@ lint: $(DEV)/installed
 	$(DEV)/bin/ruff format --check .
 	$(DEV)/bin/mypy
 	$(DEV)/bin/lint-imports
+
+# Every figure in the docs. It needs a GPU, and BENCH_PYTHON needs torch, Triton, CuPy, JAX and transformers.
+# SPACES is a directory of recorded search spaces; docs/tune.md says where they come from.
+BENCH_PYTHON ?= $(PYTHON)
+BENCHMARKS := timers pointwise timeline counters tuner training serving
+bench:
+	PYTHONPATH=src $(BENCH_PYTHON) -m kgauge bench examples/swiglu.py
+	set -e; for name in $(BENCHMARKS); do PYTHONPATH=src $(BENCH_PYTHON) benchmarks/$$name.py; done
+	$(if $(SPACES),PYTHONPATH=src $(BENCH_PYTHON) benchmarks/search.py $(SPACES),@echo "Set SPACES for the search figures.")
 
 $(DEMO)/installed: pyproject.toml
 	$(PYTHON) -m venv $(DEMO)

@@ -3,10 +3,11 @@ import textwrap
 from types import SimpleNamespace
 
 import pytest
-from scripted_gpu import ScriptedGpu
 
 from kgauge.cli.app import main
 from kgauge.measure import card, cupti_timer, sampler, worker
+
+from scripted_gpu import ScriptedGpu
 
 
 @pytest.fixture(autouse=True)

@@ -5,12 +5,13 @@ import time
 
 import numpy as np
 import pytest
-from scripted_gpu import COLD_US, FLOOR_US, SIDE
 
 import kgauge as kg
 from kgauge.measure import card
 from kgauge.measure.options import Options
 from kgauge.measure.sampler import Sampler
+
+from scripted_gpu import COLD_US, FLOOR_US, SIDE
 
 BRACKETS = ["cuda_event", "globaltimer"]
 

@@ -252,3 +252,13 @@ def test_a_repeated_call_notices_every_change_of_its_arguments(device):
     fused(a, a)
     with pytest.raises(kg.InputError, match="negated view"):
         fused(a, torch._neg_view(a))
+
+
+def test_stand_ins_pass_for_the_types_they_stand_for(backend):
+    x = backend.put(np.ones(2, "f"))
+    kind = type(x)
+
+    def function(x, bias):
+        return x + bias * 10 if isinstance(bias, kind) else x + bias if isinstance(bias, float) else x
+
+    assert [backend.get(kg.fuse(function)(x, bias))[0] for bias in (x, 2.0, None)] == [11, 3, 1]

@@ -14,7 +14,8 @@ WEIGHT = torch.ones(3)
 @pytest.mark.parametrize(
     ("function", "what"),
     [
-        (lambda x: x - x.mean(), "Tensor.mean"),
+        (lambda x: x - x.mean(), "mean"),
+        (lambda x: x.data * 2, "Tensor.data"),
         (lambda x: torch.sum(x), "sum"),
         (lambda x: x.max(), "max with these arguments"),
         (lambda x: torch.max(x, 0), "max with these arguments"),

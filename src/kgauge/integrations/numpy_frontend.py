@@ -57,7 +57,7 @@ class NumpyFrontend(ArrayFrontend):
         return super().describe(np.asarray(result))
 
     def signature(self, args: Sequence[Any]) -> tuple[Any, list[int]]:
-        pointers = [self.pointer_of(x) if isinstance(x, np.ndarray) else 0 for x in args]
+        pointers = [self.pointer_of(x) if issubclass(type(x), np.ndarray) else 0 for x in args]
         return tuple(
             (type(x), x.shape, x.strides, x.dtype, x.flags.writeable, pointer & 15) if pointer else plain_key(x)
             for x, pointer in zip(args, pointers, strict=True)

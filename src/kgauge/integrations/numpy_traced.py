@@ -3,6 +3,7 @@
 import functools
 import math
 import operator
+import sys
 import warnings
 from collections.abc import Callable
 from typing import Any, Self
@@ -18,6 +19,13 @@ from kgauge.runtime.host_copy import to_numpy_dtype
 
 
 class TracedArray(Traced):
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:  # so that isinstance(x, np.ndarray) holds
+        return self.__array_namespace__().ndarray
+
+    def __array_namespace__(self, api_version: str | None = None) -> Any:
+        return sys.modules[self._trace.frontend.library.name]
+
     @property
     def shape(self) -> tuple[int, ...]:
         return self._extents()

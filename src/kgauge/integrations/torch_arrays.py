@@ -82,6 +82,11 @@ class _TorchGraph:
 
     def __init__(self, work: Callable[[], Any], device: int) -> None:
         self._graph, self._device = torch.cuda.CUDAGraph(), device
+        # A capture can use only fresh memory and cannot free the cache, where the pools of dead graphs pile up.
+        # Emptying it is slow, so that waits until it holds a good part of the card.
+        idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        if idle > 1 << 30 and idle > torch.cuda.mem_get_info(device)[0] // 2:
+            torch.cuda.empty_cache()
         with torch.cuda.device(device), torch.cuda.stream(_capture_stream(device)), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The CUDA Graph is empty")
             self._graph.capture_begin(capture_error_mode="relaxed")

@@ -9,6 +9,7 @@ from kgauge.pointwise.emit import CodeOptions, emit_program, parameter_layout
 from kgauge.pointwise.graph import Graph
 from kgauge.pointwise.layout import Layout, simplify
 from kgauge.pointwise.schedules.base import Knobs
+from kgauge.runtime import plugins
 from kgauge.runtime.device import DeviceInfo
 from kgauge.runtime.platform import Dim3, LaunchConfig
 
@@ -99,6 +100,9 @@ class Plan:
     def kernels(self) -> tuple["Plan", ...]:
         """This plan, then one for each further shape among the outputs."""
         return (self, *self._others)
+
+    def _repr_html_(self) -> str:
+        return str(plugins.load("view.notebook")(self))
 
     def __repr__(self) -> str:
         return f"<Plan: {self.schedule}, {self.grid} blocks of {self.block}. {self.reason}>"

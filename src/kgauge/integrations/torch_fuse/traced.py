@@ -1,6 +1,5 @@
 """The stand-in for a tensor while a function is traced."""
 
-import functools
 import itertools
 import math
 import operator
@@ -25,8 +24,13 @@ _VIEWS = {
 }
 
 
-class TracedTensor(Traced):
+class TracedTensor(Traced, torch.Tensor):  # type: ignore[misc]
+    """An empty tensor at heart, so that isinstance holds. What is not defined here reaches `__torch_function__`."""
+
     layout = torch.strided
+
+    def __new__(cls, *_: Any, **__: Any) -> Self:
+        return torch.Tensor.__new__(cls)  # type: ignore[no-any-return]
 
     @property
     def shape(self) -> Any:
@@ -117,19 +121,16 @@ class TracedTensor(Traced):
     def where(self, condition: Any, other: Any) -> Any:
         return torch.where(condition, self, other)
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or not hasattr(torch.Tensor, name):
-            raise AttributeError(f"A tensor has no attribute {name!r}")
-        if name.removesuffix("_") not in SPELLINGS:
-            raise Refusal(f"Tensor.{name}", NOT_POINTWISE)
-        return functools.partial(apply, name, getattr(torch.Tensor, name.removesuffix("_")), self)
-
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = function.__name__.partition(".")[0].removeprefix("special_"), kwargs or {}
         if name in _VIEWS:
             return getattr(args[0], name)(*args[1:], **kwargs)
-        if name.startswith("__"):  # an operator of a real tensor
+        if name == "real":
+            return args[0]
+        if name == "__get__":
+            raise Refusal(f"Tensor.{function.__self__.__name__}", NOT_POINTWISE)
+        if name.startswith("__") and isinstance(args[-1], Traced):  # an operator of a real tensor
             return NotImplemented
         if name.endswith("_") and name[:-1] in SPELLINGS:
             function = getattr(torch.nn.functional, name[:-1], None) or getattr(torch, name[:-1])

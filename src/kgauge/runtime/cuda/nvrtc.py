@@ -35,15 +35,21 @@ def _library() -> ctypes.CDLL:
 
 
 @functools.cache
-def nvrtc_version() -> str:
+def _version() -> tuple[int, int]:
     major, minor = ctypes.c_int(), ctypes.c_int()
     _library().nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
-    return f"NVRTC {major.value}.{minor.value}"
+    return major.value, minor.value
+
+
+def nvrtc_version() -> str:
+    return "NVRTC {}.{}".format(*_version())
 
 
 def run_nvrtc(source: str, file_name: str, flags: Sequence[str], names: Sequence[str], form: str) -> Output:
     """`form` is "CUBIN" or "PTX". `names` are C++ expressions whose mangled names are wanted."""
     nvrtc, program = _library(), ctypes.c_void_p()
+    if _version() >= (12, 9):  # NVRTC's own cache would start the driver, and store a second copy elsewhere
+        flags = [*flags, "--no-cache"]
     if status := nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), file_name.encode(), 0, None, None):
         return Output(None, f"NVRTC failed with status {status}", [])
 
