@@ -241,7 +241,7 @@ def proton_child():
     print(f"{time.perf_counter() - start:.1f} s with the export of {megabytes:.0f} MB; {peak_gb:.1f} GB resident")
 
 
-PARTS = (zone_cost, spin_accuracy, one_clock, matmul_slowdown, many_scopes, stages, transformer)
+PARTS = (zone_cost, spin_accuracy, one_clock, matmul_slowdown, stages, transformer, many_scopes)
 
 
 def main():

@@ -1,5 +1,6 @@
 """All that a trace recorded, as plain data on the clock of `time.monotonic_ns()`."""
 
+import bisect
 import dataclasses
 import re
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from kgauge.timeline.zones import Span
 
 KINDS = ("kernel", "copy", "memset", "call")  # by an activity row's "kind"
 Columns = dict[str, NDArray[Any]]
+_SLACK_NS, _NEARBY_ROWS = 5000, 512
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +62,7 @@ class Recorded:
 
 
 def short_name(signature: str) -> str:
-    """ "ns::scale<float>" for "void ns::scale<float>(float*, int)"."""
+    """A kernel's name alone: "ns::scale<float>" for "void ns::scale<float>(float*, int)"."""
     text = signature.removeprefix("void ").replace("(anonymous namespace)::", "")
     depth = 0
     for match in reversed(list(re.finditer(r"[()]", text)) if text.endswith(")") else []):
@@ -72,9 +74,9 @@ def short_name(signature: str) -> str:
 
 def kernel_around(found: Activity, device: int, blocks: int, first_ns: int, last_ns: int) -> str:
     """The name of the kernel of this size whose slice best fits the life of a buffer's warps."""
-    rows = found.rows
-    middle = (first_ns + last_ns) // 2
-    near = rows[(rows["start_ns"] <= middle + 2000) & (rows["end_ns"] >= middle - 2000)]
+    after = bisect.bisect(found["start_ns"], first_ns + _SLACK_NS)
+    near = found.rows[max(after - _NEARBY_ROWS, 0) : after]
+    near = near[near["end_ns"] >= last_ns - _SLACK_NS]
     near = near[(near["kind"] == KERNEL) & (near["device"] == device) & (near["grid"].prod(axis=1) == blocks)]
     if not len(near):
         return "kernel"

@@ -173,8 +173,12 @@ class Session:
             return
         from kgauge.counters.live import KernelSlice
         from kgauge.counters.overview import label
+        from kgauge.counters.placement import PROFILER_KERNEL
 
-        kernels = self.recorded.activity.get("cuda", Activity()).kernels()
+        activity = self.recorded.activity.get("cuda", Activity())
+        if PROFILER_KERNEL in activity.labels:  # CUPTI's own, which it launches after each range
+            self.recorded.activity["cuda"] = activity.where(activity["label"] != activity.labels.index(PROFILER_KERNEL))
+        kernels = activity.kernels()
         kernels = kernels.where(kernels["device"] == self._platform.device)
         columns = (kernels[name].tolist() for name in ("start_ns", "end_ns", "correlation", "graph"))
         ranges = self._counters.decode(map(KernelSlice, kernels.names, *columns))

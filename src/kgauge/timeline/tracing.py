@@ -23,7 +23,7 @@ from kgauge.timeline.session import Session
 from kgauge.timeline.summary import Summary
 from kgauge.timeline.tracks import draw
 
-MAX_SCOPES = 200_000
+MAX_SCOPES = 100_000
 _EXPORTERS = {".pftrace": "perfetto_file", ".perfetto-trace": "perfetto_file", ".json": "chrome_file"}
 _log = logging.getLogger("kgauge")
 
