@@ -120,8 +120,8 @@ def _enable_calls(cupti: ctypes.CDLL, undo: contextlib.ExitStack) -> None:
     undo.callback(_unless_taken_over, cupti.cuptiSetThreadIdType, before)
     for domain, callback_id in _traced_calls():
         switch = cupti.cuptiActivityEnableDriverApi if domain == _DRIVER else cupti.cuptiActivityEnableRuntimeApi
-        library.check(switch(callback_id, 1), "record CUDA calls")
-        undo.callback(_unless_taken_over, switch, callback_id, 0)
+        if switch(callback_id, 1) == 0:  # the list of names also holds calls that CUDA has retired
+            undo.callback(_unless_taken_over, switch, callback_id, 0)
 
 
 def _unless_taken_over(function: "ctypes._NamedFuncPointer", *args: object) -> None:

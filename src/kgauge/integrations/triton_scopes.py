@@ -136,40 +136,23 @@ def finish(buffer):
 
 
 @triton.jit
-def begin(buffer, name: tl.constexpr):
+def _record(buffer, kind: tl.constexpr, name: tl.constexpr, ends: tl.constexpr):
     if buffer is not None:
-        tl.inline_asm_elementwise(
-            _records_ptx("s", name, "0", buffer.dtype, tl.extra.cuda.num_threads()),
-            "=r",
-            [],
-            tl.int32,
-            is_pure=False,
-            pack=1,
-        )
+        ptx: tl.constexpr = _records_ptx(kind, name, ends, buffer.dtype, tl.extra.cuda.num_threads())
+        tl.inline_asm_elementwise(ptx, "=r", [], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def begin(buffer, name: tl.constexpr):
+    _record(buffer, "s", name, "0")
 
 
 @triton.jit
 def end(buffer, name: tl.constexpr):
-    if buffer is not None:
-        tl.inline_asm_elementwise(
-            _records_ptx("s", name, "1", buffer.dtype, tl.extra.cuda.num_threads()),
-            "=r",
-            [],
-            tl.int32,
-            is_pure=False,
-            pack=1,
-        )
+    _record(buffer, "s", name, "1")
 
 
 @triton.jit
 def mark(buffer, name: tl.constexpr):
     """An instant."""
-    if buffer is not None:
-        tl.inline_asm_elementwise(
-            _records_ptx("m", name, "01", buffer.dtype, tl.extra.cuda.num_threads()),
-            "=r",
-            [],
-            tl.int32,
-            is_pure=False,
-            pack=1,
-        )
+    _record(buffer, "m", name, "01")

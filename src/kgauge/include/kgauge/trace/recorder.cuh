@@ -77,6 +77,9 @@ struct Kernel {
       store_if(true, base + BLOCK, block, gridDim.x * gridDim.y * gridDim.z);
       store_if(true, base + PLACE, sm_id() | warp << 16 | warps << 24, h.capacity);
       count_up(base + LAUNCHES);
+#ifdef KG_SIM  // takes the page fault of the names' end now, where it is no part of the warp's life
+      store_word_if(true, slot_address(h.capacity - 1), 0);
+#endif
       store_clocks(base + ENTRY);
     }
   }
