@@ -1,7 +1,6 @@
 """The decoder, on buffers that are built here from the documented layout, and on ones that a GPU wrote."""
 
 import struct
-from collections import Counter
 from pathlib import Path
 
 import numpy as np
