@@ -115,3 +115,14 @@ def test_unknown_options_list_the_valid_ones(options):
 def test_mixed_devices():
     with pytest.raises(kg.InputError, match="different devices"):
         kg.fuse(lambda a, b: a + b)(torch.ones(3), torch.ones(3, device="cuda"))
+
+
+def test_the_functions_own_handler_cannot_hide_a_refusal():
+    def function(x):
+        try:
+            return x - x.mean()
+        except Exception:
+            return x
+
+    with pytest.raises(kg.FuseError, match="mean"):
+        kg.fuse(function)(torch.ones(3))

@@ -4,7 +4,6 @@ import functools
 import math
 import operator
 import sys
-import warnings
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -47,7 +46,7 @@ class TracedArray(Traced):
         return self.reshape([n for i, n in enumerate(self._spec.shape) if n != 1 or i not in chosen])
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
+        if name.startswith("_") or not hasattr(self.__class__, name):
             raise AttributeError(name)
         if name == "imag":
             return apply(name, _imag, self)
@@ -95,8 +94,7 @@ def apply(name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any)
         meaning = spellings[name](*args, **kwargs)
     except TypeError:
         raise Refusal(f"{name} with these arguments", "Use its plain form.") from None
-    with warnings.catch_warnings(), np.errstate(all="ignore"):
-        warnings.simplefilter("ignore")
+    with np.errstate(all="ignore"):
         result = trace.apply(meaning, function, args, kwargs)
     if outs and not isinstance(outs[0], Traced):
         raise Refusal(f"{name} into an array that is not an argument", "Return the value, and pass out= to the call.")

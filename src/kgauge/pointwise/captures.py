@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from kgauge.errors import FuseError
-from kgauge.pointwise.symbols import is_number
+from kgauge.pointwise.symbols import Symbol, is_number
+from kgauge.pointwise.traced import Traced
 from kgauge.pointwise.tracing import CLOSED_OVER
 from kgauge.runtime.libraries import library_of
 
@@ -44,6 +45,8 @@ def find_guards(function: Callable[..., Any]) -> list[Guard]:
     pending: list[tuple[Any, _Names, str, int]] = [(function, _Names(*[frozenset()] * 3), "", 0)]
     while pending:
         value, names, path, depth = pending.pop()
+        if isinstance(value, Traced | Symbol):  # kept from an earlier trace
+            continue
         if library_of(value) is not None and not is_number(value):
             raise FuseError(f"Cannot fuse a function that reads {path}, {CLOSED_OVER[0]}. {CLOSED_OVER[1]}")
         if depth > _MAX_DEPTH or (id(value), names) in seen:

@@ -15,8 +15,11 @@ if TYPE_CHECKING:
     from kgauge.pointwise.traced import Traced
 
 
-class Refusal(Exception):
-    """Raised while tracing, for what cannot be fused. The user's line is added where it is caught."""
+class Refusal(BaseException):
+    """Raised while tracing, for what cannot be fused. The user's line is added where it is caught.
+
+    It is no Exception, so that the function's own handlers cannot swallow it and go down another path.
+    """
 
     def __init__(self, what: str, cure: str = "Do it outside the fused function.") -> None:
         super().__init__(what)

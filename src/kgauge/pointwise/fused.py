@@ -114,12 +114,16 @@ class Fused:
         frontend = frontend_of(args)
         self._check_guards()
         self._guards = find_guards(self._function)
-        binding = self._bind_symbolically(args, form)
+        for array in filter(is_array, args):
+            frontend.library.view(array)  # it refuses an array whose signature cannot be taken
         key, pointers = frontend.signature(args)
-        run = frontend.runner(binding, args) if binding else self._run_by_value(key, form)
-        self._runners.put((key, form) if form else key, run)
         self._signature = frontend.signature
-        self._shortcut = frontend.shortcut(binding, args) if binding and form is None else None
+        run = self._runners.get((key, form) if form else key)  # there, if another library's call came in between
+        if run is None:
+            binding = self._bind_symbolically(args, form)
+            run = frontend.runner(binding, args) if binding else self._run_by_value(key, form)
+            self._runners.put((key, form) if form else key, run)
+            self._shortcut = frontend.shortcut(binding, args) if binding and form is None else None
         try:
             return run(pointers, args)
         except ScalarMisfit:

@@ -154,7 +154,7 @@ def apply(name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any)
         meaning = SPELLINGS[name.removesuffix("_")](*args, **kwargs)
     except TypeError:
         raise Refusal(f"{name} with these arguments", NOT_POINTWISE) from None
-    if name == "type_as":
+    if name in ("type_as", "to") and len(args) > 1 and isinstance(args[1], TracedTensor):  # its shape does not count
         function, args = torch.Tensor.to, (args[0], args[1].dtype)
     result = trace.apply(meaning, function, args, kwargs)
     return args[0]._become(result, name) if in_place else result
