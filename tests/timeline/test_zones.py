@@ -47,6 +47,23 @@ def test_threads_coroutines_and_generators_keep_their_own_zones():
     assert summary["generator"].total_us >= 10_000 and summary["thread"].total_us >= 29_000
 
 
+def test_zones_neither_break_nor_recompile_a_torch_graph():
+    import torch
+
+    graphs, inner = [], kg.zone("inner")(lambda x: x.sin())
+
+    @kg.zone("outer")
+    @torch.compile(backend=lambda graph, inputs: graphs.append(graph) or graph, fullgraph=True)
+    def model(x):
+        with kg.zone("block"):
+            return inner(x) + 1
+
+    model(torch.zeros(3))
+    with kg.trace() as t:
+        assert model(torch.zeros(3)).tolist() == [1, 1, 1]
+    assert (len(graphs), list(t.summary())) == (1, ["outer"])
+
+
 def test_zones_that_cross_the_traces_edges():
     before, after = kg.zone("before"), kg.zone("after")
     before.__enter__()

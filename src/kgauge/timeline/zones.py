@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -113,10 +114,8 @@ class Zone:
             with zone(name):
                 return (yield from fn(*args, **kwargs))
 
-        shared = zone(name)
-
         def calling(*args: Any, **kwargs: Any) -> Any:
-            with shared:
+            with zone(name):
                 return fn(*args, **kwargs)
 
         wrapper: Any = (
@@ -131,6 +130,9 @@ def zone(name: str = "") -> Zone: ...
 def zone(name: F) -> F: ...
 def zone(name: Any = "") -> Any:
     """Mark host code for `trace`: `with zone("step"):`, `@zone("step")`, or `@zone` for the function's own name."""
+    # torch.compile cannot put a zone in its graph, and would break the graph at it.
+    if (compiler := sys.modules.get("torch.compiler")) is not None and compiler.is_dynamo_compiling():
+        return contextlib.nullcontext() if isinstance(name, str) else name
     made = Zone()
     if isinstance(name, str):
         made.name = name
