@@ -13,6 +13,7 @@ from kgauge.measure.kernels import Kernels, kernels_on, program
 from kgauge.measure.peaks import peak_flops_per_s
 from kgauge.measure.rig import Flusher
 from kgauge.measure.rotation import plan_ring
+from kgauge.measure.work import dispatches_later
 from kgauge.runtime.cuda.compiler import compile_cubin
 from kgauge.runtime.selection import default_platform
 
@@ -75,6 +76,22 @@ def test_bad_input(call, message):
 def test_work_that_is_dispatched_later_is_waited_for():
     later = SimpleNamespace(block_until_ready=lambda: time.sleep(0.002))
     assert min(kg.bench(lambda: {"out": [later]}, **QUICK).samples_us) >= 2000
+
+
+def test_jax_results_are_found_inside_registered_classes():
+    jax = pytest.importorskip("jax")
+
+    @jax.tree_util.register_dataclass
+    @dataclasses.dataclass
+    class State:
+        weights: object
+
+    assert dispatches_later([State(SimpleNamespace(block_until_ready=int))]) and not dispatches_later([State(1)])
+
+
+def test_a_long_result_costs_no_time():
+    result = [0] * 20_000
+    assert min(kg.bench(lambda: result, **QUICK).samples_us) < 1000
 
 
 def test_jax_arrays_can_be_rotated_and_checked():

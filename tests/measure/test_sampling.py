@@ -260,6 +260,11 @@ def test_verdicts_and_speedups(scripted):
     assert c.baseline == "a"
 
 
+def test_calls_that_outlast_the_default_budget_still_get_a_verdict(scripted, monkeypatch):
+    monkeypatch.setattr("kgauge.measure.sampling.default_budget_s", lambda sample_us: 0)
+    assert kg.compare({"a": lambda: scripted.run(90), "b": lambda: scripted.run(9)})["b"].verdict == "faster"
+
+
 def test_two_times_below_the_floor_are_not_called_the_same(scripted):
     assert kg.compare({"a": lambda: None, "b": lambda: None}, timer="cupti")["b"].verdict == "unclear"
 

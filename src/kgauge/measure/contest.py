@@ -13,6 +13,7 @@ from kgauge.measure.measurement import Measurement
 from kgauge.measure.options import Options
 from kgauge.measure.sampler import Sampler
 from kgauge.measure.sampling import all_tight, draw_until
+from kgauge.stats.sequential import fewest_values
 from kgauge.stats.verdicts import Judgement, judge
 
 _FALSE_VERDICTS = 0.05  # shared among the candidates
@@ -44,7 +45,7 @@ def run_contest(
 ) -> dict[str, Outcome]:
     """The first callable is the baseline. With `raising`, the first failure ends it all."""
     outcomes = {name: Outcome() for name in callables}
-    baseline = next(iter(callables))
+    baseline, confidence = next(iter(callables)), 1 - _FALSE_VERDICTS / max(len(callables) - 1, 1)
 
     def attempt(name: str, step: Callable[[], Any]) -> Any:
         if outcomes[name].error is None:
@@ -74,20 +75,23 @@ def run_contest(
             first = entries.get(baseline)
             if first is None or first.error:
                 return None
-            return BASELINE if entry is first else _judgement(first, entry, len(callables) - 1)
+            return BASELINE if entry is first else _judgement(first, entry, confidence)
 
         def decided(live: Sequence[Entry]) -> bool:
             return all_tight(live) and all(j is None or j.verdict != "unclear" for j in map(judged, live))
 
-        draw_until(sampler, list(entries.values()), decided, _BUDGETS if len(entries) > 1 else 1)
+        if len(entries) > 1 and options.max_time_s is None:  # however slow the calls, a verdict must be possible
+            first_count = fewest_values(confidence)
+            draw_until(sampler, list(entries.values()), decided, budgets=_BUDGETS, first_count=first_count)
+        else:
+            draw_until(sampler, list(entries.values()), decided)
         for name, entry in entries.items():
             outcomes[name].measurement = attempt(name, functools.partial(sampler.measurement, entry))
             outcomes[name].judgement = None if entry.error else judged(entry)
     return outcomes
 
 
-def _judgement(baseline: Entry, candidate: Entry, candidates: int) -> Judgement:
-    confidence = 1 - _FALSE_VERDICTS / candidates
+def _judgement(baseline: Entry, candidate: Entry, confidence: float) -> Judgement:
     resolution_us = max(baseline.resolution_us, candidate.resolution_us)
     judgement = judge(baseline.samples_us, candidate.samples_us, confidence, resolution_us)
     # Times at the timer's floor are upper bounds, which can show a difference but never equality.

@@ -3,7 +3,6 @@
 import time
 from typing import Protocol
 
-from kgauge.measure import card
 from kgauge.measure.kernels import MappedWords, kernels_on, map_words
 from kgauge.runtime.platform import Platform
 
@@ -58,6 +57,5 @@ class DelayGate:
 
 
 def make_gate(platform: Platform) -> Gate:
-    # Under confidential compute, host memory reaches the GPU only through encrypted copies.
-    flags = None if card.confidential_compute() else map_words(platform, _TIMED_OUT + 1)
+    flags = map_words(platform, _TIMED_OUT + 1)
     return FlagGate(platform, flags) if flags else DelayGate(platform)

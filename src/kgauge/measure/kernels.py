@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kgauge.errors import DeviceError
+from kgauge.measure import card
 from kgauge.runtime.platform import Buffer, LaunchConfig, Platform
 from kgauge.runtime.program import Program
 
@@ -93,7 +94,9 @@ class MappedWords:
 
 
 def map_words(platform: Platform, count: int) -> MappedWords | None:
-    """None where host memory cannot be mapped."""
+    """None where host memory cannot be mapped. Under confidential compute the GPU sees it only through copies."""
+    if platform.name == "cuda" and card.confidential_compute():
+        return None
     try:
         return MappedWords(platform.allocate_mapped(WORD_BYTES * count))
     except DeviceError:

@@ -34,6 +34,7 @@ class Job:
     setup: Callable[[], Any] | None = None
     flush: bool = False
     rewarm: bool = False  # run it once untimed, where another job has just had the cache
+    dispatches_later: bool = False  # if not, no time is spent on looking through its result
     host_ns: float = 0.0
     gated: bool = True
     held: int = 0
@@ -146,7 +147,7 @@ def _bracket(job: Job, timer: Timer, gate: Gate | None, slot: int, stream: int) 
         timer.stop(slot, stream)
     finally:  # Ctrl-C too must open the gate
         held = gate.open() if gate else True
-    timer.finish(slot, stream, result)
+    timer.finish(slot, stream, result if job.dispatches_later else None)
     if gate:
         job.note_gate(held)
     if not held or job.error is not None:

@@ -11,7 +11,7 @@ from kgauge.runtime.libraries import library_of, view_of
 from kgauge.runtime.platform import Platform
 
 _L2_MULTIPLE = 4  # L2 does not evict in strict order of age, so a ring just above its size would still hit
-_MAX_COPIES = 256
+_MAX_COPIES, _MAX_RING_BYTES = 256, 4 << 30
 _MIN_CALLS, _MAX_FILL_CALLS, _SAMPLE_US = 2, 32, 1000.0
 _ALIGNMENT = 256
 
@@ -47,6 +47,11 @@ class Copies:
     def nbytes(self, value: Any) -> int:
         ranges = {view.byte_range(): view.nbytes for view in map(view_of, self.arrays(value))}
         return sum(min(nbytes, high - low) for (low, high), nbytes in ranges.items())
+
+    def affordable(self, value: Any) -> int:
+        """How many copies to make at most. That of a view with gaps takes the room of the gaps too."""
+        spanned = sum(high - low for low, high in (view_of(array).byte_range() for array in self.arrays(value)))
+        return _MAX_RING_BYTES // max(spanned, 1)
 
     def rotating(
         self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], ring: Ring

@@ -75,7 +75,8 @@ class Sampler:
             dtypes = (view_of(array).dtype for array in arrays)
             float_bits = {8 * dtype.itemsize for dtype in dtypes if dtype.kind == "f"}
             call_bytes = self._copies.nbytes(arrays) if self.options.cache == "rotate" else 0
-            asynchronous = rig.on_gpu and dispatches_later(result)
+            job.dispatches_later = dispatches_later(result)
+            asynchronous = rig.on_gpu and job.dispatches_later
             del result, arrays  # they may fill most of the memory
             entry = Entry(job, inspect(job, self.platform, self.stream), float_bits)
             if asynchronous and entry.seen.launches is None:
@@ -130,6 +131,7 @@ class Sampler:
     ) -> None:
         job, info = entry.job, self.platform.info
         max_calls = _SIM_COPIES if self.platform.name == "sim" else _QUEUE_LAUNCHES // (entry.seen.launches or 2)
+        max_calls = min(max_calls, self._copies.affordable((args, kwargs)))
         ring = plan_ring(call_bytes, info.l2_bytes, call_bytes / info.peak_bytes_per_s * 1e6, max_calls)
         job.work, job.flush = self._copies.rotating(fn, args, kwargs, ring), not ring.exceeds_l2
         entry.calls_per_sample = ring.calls

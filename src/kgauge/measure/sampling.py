@@ -8,7 +8,7 @@ from kgauge.measure.entry import Entry
 from kgauge.measure.measurement import Measurement
 from kgauge.measure.options import Options
 from kgauge.measure.sampler import Sampler
-from kgauge.stats.stopping import is_tight, next_count
+from kgauge.stats.stopping import MIN_SAMPLES, is_tight, next_count
 
 _SHORTEST_BUDGET_S, _LONGEST_BUDGET_S, _BUDGET_SAMPLES = 0.012, 0.5, 100
 
@@ -52,11 +52,16 @@ def all_tight(entries: Sequence[Entry]) -> bool:
 
 
 def draw_until(
-    sampler: Sampler, entries: Sequence[Entry], enough: Callable[[Sequence[Entry]], bool], budgets: float = 1.0
+    sampler: Sampler,
+    entries: Sequence[Entry],
+    enough: Callable[[Sequence[Entry]], bool],
+    *,
+    budgets: float = 1.0,
+    first_count: int = MIN_SAMPLES,
 ) -> None:
     """Draw until the entries that still work are `enough`, or `max_time_s`, else `budgets` default ones, is spent."""
     sampler.warm_up(entries)
-    started, taken, count = time.perf_counter(), 0, next_count(0, 0.0, 0.0)
+    started, taken, count = time.perf_counter(), 0, first_count
     while count:
         sampler.draw(entries, count)
         taken += count

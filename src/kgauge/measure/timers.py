@@ -49,7 +49,7 @@ class Timer(abc.ABC):
         """Must not synchronise in a gated timer."""
 
     def finish(self, slot: int, stream: int, result: Any) -> None:  # noqa: B027
-        """May synchronise. `result` is what the work returned."""
+        """May synchronise. `result` is what the work returned, if that must be waited for."""
 
     @abc.abstractmethod
     def read(self, count: int, stream: int) -> list[Reading]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -35,7 +36,9 @@ def _pending(result: Any) -> list[Any]:
         result = list(result.values())
     if isinstance(result, tuple | list):
         return [array for item in result for array in _pending(item)]
-    return [result] if hasattr(result, "block_until_ready") else []
+    # Only JAX can look inside the classes that are registered with it.
+    trees = sys.modules.get("jax.tree_util")
+    return [leaf for leaf in (trees.tree_leaves(result) if trees else [result]) if hasattr(leaf, "block_until_ready")]
 
 
 def dispatches_later(result: Any) -> bool:

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 from kgauge.errors import InputError
-from kgauge.measure import card
 from kgauge.measure.inspection import capture_checked, inspect, run_untimed, why_no_graph
 from kgauge.measure.kernels import Words, kernels_on, map_words
 from kgauge.measure.rig import Job, borrow_rig
@@ -68,8 +67,7 @@ class Mailbox:
     def __init__(self, platform: Platform) -> None:
         self.platform = platform
         self._stamp, self._lock = kernels_on(platform).stamp, threading.RLock()
-        mappable = platform.name == "sim" or not card.confidential_compute()
-        self._words = (map_words(platform, _STAMPS) if mappable else None) or Words(platform, _STAMPS)
+        self._words = map_words(platform, _STAMPS) or Words(platform, _STAMPS)
         self._first, self._last = map(self._words.address, range(_STAMPS))
 
     def stamped(self, call: Callable[[], Any], stream: int) -> Any:

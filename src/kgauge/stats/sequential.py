@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -20,6 +21,11 @@ def median_sequence(values: Sequence[float], confidence: float = 0.95) -> tuple[
         return -math.inf, math.inf
     ordered = sorted(values)
     return ordered[rank], ordered[-1 - rank]
+
+
+def fewest_values(confidence: float) -> int:
+    """How many values the first finite interval needs."""
+    return next(count for count in itertools.count(1) if _rejected_counts(count, confidence))
 
 
 @functools.lru_cache(maxsize=4096)
