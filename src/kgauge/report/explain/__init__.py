@@ -1,0 +1,1 @@
+"""The page of `kgauge explain`: findings, then charts, then HTML."""
