@@ -3,32 +3,31 @@
 import contextlib
 import itertools
 import json
+import time
+import traceback
 
 import torch
 
 import kgauge as kg
-from kgauge.counters.overview import DRAM_READ
+from kgauge.counters.overview import DRAM_READ, DURATION
 
-x, tally = torch.ones(1 << 25, device="cuda"), torch.zeros(1, device="cuda")
-
-
-def live_ranges(t):
-    return t.counters()
+x, tally = torch.ones(1 << 26, device="cuda"), torch.zeros(1, device="cuda")
+x.sin_().cos_()
+tally.add_(0)
+graph = torch.cuda.CUDAGraph()
+with torch.cuda.graph(graph):
+    tally.add_(1).add_(1)
 
 
 def thousand_launches():
-    tally.zero_().add_(0)
+    tally.zero_()
     with kg.trace(metrics="live") as t:
         for _ in range(1000):
             tally.add_(1)
-    return {"ranges": len(live_ranges(t)), "runs": tally.item()}
+    return {"ranges": len(t.counters()), "runs": tally.item()}
 
 
 def graphs():
-    graph, found = torch.cuda.CUDAGraph(), {}
-    with torch.cuda.graph(graph):
-        x.sin_().cos_()
-
     def mixed():
         with kg.zone("first"):
             x.sin_()
@@ -36,11 +35,33 @@ def graphs():
         with kg.zone("last"):
             x.cos_()
 
+    found = {}
+    tally.zero_()
     for ranges in ("kernel", "zone"):
         with kg.trace(metrics="live", ranges=ranges) as t:
             mixed()
-        found[ranges] = [each.kind for each in live_ranges(t)]
-    return found | {"count": [each.kind for each in kg.count(mixed, metrics=[DRAM_READ])]}
+        found[ranges] = [each.kind for each in t.counters()]
+        found[f"traced in {ranges} mode"] = sum(row.count for row in t.summary().values() if row.kind == "kernel")
+    return found | {"runs": tally.item(), "count": [each.kind for each in kg.count(mixed, metrics=[DRAM_READ])]}
+
+
+def zones():
+    """The zones read x once, twice and three times in turn. In the last one, two spins of about 1 ms share the GPU."""
+    streams = [torch.cuda.Stream() for _ in range(2)]
+    torch.cuda._sleep(1)
+    with kg.trace(metrics="live", ranges="zone") as t:
+        for n in range(70):
+            with kg.zone("piece"):
+                for _ in range(n % 3 + 1):
+                    x.sin_()
+        with kg.zone("both"):
+            for stream in streams:
+                with torch.cuda.stream(stream):
+                    torch.cuda._sleep(2_000_000)
+    *pieces, both = t.counters()
+    spins_us = sum(row.total_us for name, row in t.summary().items() if "spin_kernel" in name)
+    reads = [round(each.values[DRAM_READ] / x.nbytes) for each in pieces]
+    return {"reads": reads, "overlap": both.values[DURATION] / 1e3 < 0.85 * spins_us}
 
 
 def by_bench(work):
@@ -54,9 +75,9 @@ def by_trace(work):
 
 
 def by_live_trace(work):
-    with kg.trace(metrics="live") as t:
+    with kg.trace(metrics="live", ranges="zone") as t, kg.zone("work"):
         work()
-    return [each.values[DRAM_READ] > x.nbytes / 2 for each in live_ranges(t)] == [True]
+    return [each.values[DRAM_READ] > x.nbytes / 2 for each in t.counters()] == [True]
 
 
 def by_count(work):
@@ -85,17 +106,25 @@ def fail_in(tool):
     return True
 
 
-def main():
-    x.sin_().cos_()
-    found = {"before torch.profiler": thousand_launches(), "graphs": graphs(), "turns": 0, "faults": []}
-    print(found, flush=True)
+def turns():
     tools = (by_bench, by_trace, by_live_trace, by_count, by_torch_profiler)
-    for first, second, fails in itertools.product(tools, tools, (False, True)):
-        found["turns"] += 1
-        if not ((fail_in(first) if fails else first(x.sin_)) and second(x.sin_)):
-            found["faults"].append([first.__name__, fails, second.__name__])
-    print(json.dumps(found | {"after torch.profiler": thousand_launches()}))
+    # Each of the 25 ordered pairs occurs once in this walk.
+    walk = [tools[int(digit)] for digit in "00102112031322330414243440"]
+    assert len(set(itertools.pairwise(walk))) == len(tools) ** 2
+    faults = [f"{tool.__name__} in turn {turn}" for turn, tool in enumerate(walk) if not tool(x.sin_)]
+    for failed in tools:
+        faults += [] if fail_in(failed) else [f"{failed.__name__} hid an error"]
+        faults += [f"{tool.__name__} after a failure in {failed.__name__}" for tool in tools if not tool(x.sin_)]
+    return faults
 
 
 if __name__ == "__main__":
-    main()
+    parts = {"launches": thousand_launches, "graphs": graphs, "zones": zones, "turns": turns}
+    parts |= {"launches after torch.profiler": thousand_launches, "graphs after torch.profiler": graphs}
+    for name, part in parts.items():
+        started = time.perf_counter()
+        try:
+            found = part()
+        except Exception:
+            found = traceback.format_exc()
+        print(json.dumps({name: found, "seconds": time.perf_counter() - started}), flush=True)

@@ -61,21 +61,25 @@ def in_a_new_process():
     """torch.profiler changes a process for good, so what comes before and after it needs a process of its own."""
     done = run_python(ROOT / "tests/counters/take_turns.py", env={"KGAUGE_PLATFORM": "cuda"})
     assert done.returncode == 0, done.stdout + done.stderr
-    return json.loads(done.stdout.splitlines()[-1])
+    lines = (json.loads(line) for line in done.stdout.splitlines() if line.startswith("{"))
+    return {name: found for line in lines for name, found in line.items()}
 
 
-@pytest.mark.parametrize("when", ["before torch.profiler", "after torch.profiler"])
-def test_1000_launches_give_1000_ranges_and_run_once(in_a_new_process, when):
-    assert in_a_new_process[when] == {"ranges": 1000, "runs": 1000}
+@pytest.mark.parametrize("part", ["launches", "launches after torch.profiler"])
+def test_1000_launches_give_1000_ranges_and_run_once(in_a_new_process, part):
+    assert in_a_new_process[part] == {"ranges": 1000, "runs": 1000}
 
 
 def test_graphs_among_kernels_and_zones(in_a_new_process):
-    assert in_a_new_process["graphs"] == {
-        "kernel": ["kernel", "kernel"],
-        "zone": ["zone", "graph", "zone"],
-        "count": ["kernel", "graph", "kernel"],
-    }
+    unbroken = {"traced in kernel mode": 4, "traced in zone mode": 4, "runs": 4}
+    ranges = {"kernel": ["kernel"] * 2, "zone": ["zone", "graph", "zone"], "count": ["kernel", "graph", "kernel"]}
+    assert in_a_new_process["graphs"] == unbroken | ranges
+    assert in_a_new_process["graphs after torch.profiler"].items() >= unbroken.items()
+
+
+def test_each_zone_has_its_own_values_and_keeps_its_overlap(in_a_new_process):
+    assert in_a_new_process["zones"] == {"reads": [n % 3 + 1 for n in range(70)], "overlap": True}
 
 
 def test_the_tools_take_turns_in_any_order_and_after_failures(in_a_new_process):
-    assert in_a_new_process["turns"] == 5 * 5 * 2 and in_a_new_process["faults"] == []
+    assert in_a_new_process["turns"] == []
