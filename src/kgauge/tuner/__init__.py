@@ -1,0 +1,1 @@
+"""Which variant is fastest: spaces, search, checks, racing, the store and executors."""
