@@ -14,12 +14,12 @@ import numpy as np
 from kgauge.errors import InputError, TuneError
 from kgauge.runtime.bounded import BoundedDict
 from kgauge.tuner.spaces import Constraint, Point, Space, SpaceLike, first_allowed
-from kgauge.tuner.surrogate import Surrogate
+from kgauge.tuner.surrogate import Indexes, Surrogate
 from kgauge.tuner.values import Config
 
 _RANDOM_STARTS = 16
-_POOL, _POOL_TURNOVER = 1000, 60  # random points that the model ranks, and how many are replaced for each choice
-_LEADERS = 6  # the model also ranks all points one change away from this many of the best
+_POOL, _POOL_TURNOVER = 600, 25  # random points that the model ranks, and how many are replaced for each choice
+_LEADERS = 5  # the model also ranks all points one change away from this many of the best
 _MODELLED = 240  # a fit is cubic in this
 _OPTIMISM = 1.5
 
@@ -59,7 +59,9 @@ class Search:
 
     def _allows(self, point: Point) -> bool:
         if (verdict := self._verdicts.get(point)) is None:
-            verdict = point in self._space and (not self._constraint or bool(self._constraint(self._space.config(point))))
+            verdict = point in self._space and (
+                not self._constraint or bool(self._constraint(self._space.config(point)))
+            )
             self._verdicts.put(point, verdict)
         return verdict
 
@@ -69,11 +71,11 @@ class Search:
                 del self._pool[point]
                 self._spare.append(point)
         while len(self._pool) < size:
-            point = next(self._fresh, None) or (self._spare.pop(0) if self._spare else None)  # type: ignore[assignment]
-            if point is None:
+            drawn = next(self._fresh, None) or (self._spare.pop(0) if self._spare else None)
+            if drawn is None:
                 return
-            if point not in self._asked:
-                self._pool[point] = None
+            if drawn not in self._asked:
+                self._pool[drawn] = None
 
     def _around(self, point: Point) -> list[Point]:
         if (found := self._neighbours.get(point)) is None:
@@ -97,12 +99,16 @@ class Search:
         if len(rows) > _MODELLED:
             half = _MODELLED // 2
             rows = np.array([*range(half), *self._rng.sample(range(half, len(ranked)), half)])
-        self._model.fit(np.array(ranked)[rows], scores[rows], steps=min(count, 8))
-        picks = [pool[row] for row in self._model.most_promising(np.array(pool), max(count, 3), _OPTIMISM)]
+        self._model.fit(_rows(ranked)[rows], scores[rows], steps=min(count, 8))
+        picks = [pool[row] for row in self._model.most_promising(_rows(pool), max(count, 3), _OPTIMISM)]
         # A second look, one change away from the model's own favourites, reaches points that no sample held.
         near = (point for pick in picks[:3] for point in self._around(pick))
         pool = list(dict.fromkeys([*picks, *(point for point in near if point not in self._asked)]))
-        return [pool[row] for row in self._model.most_promising(np.array(pool), count, _OPTIMISM)]
+        return [pool[row] for row in self._model.most_promising(_rows(pool), count, _OPTIMISM)]
+
+
+def _rows(points: list[Point]) -> Indexes:
+    return np.fromiter(itertools.chain.from_iterable(points), np.int64).reshape(len(points), -1)
 
 
 def _moves(index: int, extent: int) -> Iterable[int]:
@@ -150,7 +156,9 @@ def search(
         value = cost(grid.config(points[0]))
         if value is not None and not hasattr(value, "__float__"):
             raise InputError(f"cost must give a number, or None for a config that fails, but gave {value!r:.80}.")
-        trials.append(Evaluation(grid.config(points[0]), None if value is None or not value < math.inf else float(value)))
+        trials.append(
+            Evaluation(grid.config(points[0]), None if value is None or not value < math.inf else float(value))
+        )
         strategy.tell(points[0], trials[-1].cost)
         points = strategy.ask(1) if len(trials) < max_trials and time.monotonic() < deadline else []
     found = [(trial.cost, at) for at, trial in enumerate(trials) if trial.cost is not None]

@@ -1,7 +1,9 @@
 """A search space. A point of it is one index into each parameter's values."""
 
+import functools
 import itertools
 import math
+import operator
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -64,10 +66,14 @@ class Space:
             self._cross(given, default or {})
         else:
             self._list(given, default)
+        self._names, self._values = [axis.name for axis in self.axes], [axis.values for axis in self.axes]
 
     def _cross(self, given: Mapping[str, Any], default: Mapping[str, Any]) -> None:
         self.axes = [Axis(name, values) for name, values in given.items()]
         self._extents = [len(axis.values) for axis in self.axes]
+        self._places = list(
+            zip(itertools.accumulate(self._extents, operator.mul, initial=1), self._extents, strict=False)
+        )
         self._described: Any = {axis.name: axis.describe() for axis in self.axes}
         if unknown := [name for name in default if name not in given]:
             raise InputError(f"The default sets {unknown[0]!r}, which is not in the space. It has: {', '.join(given)}.")
@@ -96,7 +102,7 @@ class Space:
     def size(self) -> int:
         return math.prod(self._extents) if self._listed is None else len(self._listed)
 
-    @property
+    @functools.cached_property
     def digest(self) -> str:
         """The same whatever the order of parameters, values or configs."""
         return digest_of(self._described)
@@ -107,7 +113,7 @@ class Space:
         return point == self.default or all(map(int.__lt__, point, self._extents))
 
     def config(self, point: Point) -> Config:
-        config = {axis.name: axis.values[index] for axis, index in zip(self.axes, point, strict=True)}
+        config = dict(zip(self._names, map(operator.getitem, self._values, point), strict=True))
         if self._listed is None:
             return config
         return {name: value for name, value in config.items() if not (isinstance(value, str) and value == _ABSENT)}
@@ -135,11 +141,7 @@ class Space:
         return itertools.product(*map(range, self._extents)) if self._listed is None else self._listed
 
     def _at(self, rank: int) -> Point:
-        point = []
-        for extent in self._extents:
-            rank, index = divmod(rank, extent)
-            point.append(index)
-        return tuple(point)
+        return tuple([rank // place % extent for place, extent in self._places])
 
 
 def _permutation(size: int, rng: random.Random) -> Iterator[int]:

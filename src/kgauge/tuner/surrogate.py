@@ -82,7 +82,8 @@ class Surrogate:
             seen, variance = np.column_stack([seen, shared]), variance - shared**2
 
     def _along(self, at: int, these: Indexes, those: Indexes) -> Floats:
-        return np.abs(these[:, at, None] - those[:, at]) * (4 / self._extents[at])
+        apart: Floats = np.abs(these[:, at, None] - those[:, at]) * (4 / self._extents[at])
+        return apart
 
     def _covariance(self, pool: Indexes, points: Indexes) -> Floats:
         weights = np.exp(self._logs)

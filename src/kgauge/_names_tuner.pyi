@@ -1,0 +1,10 @@
+from kgauge.tuner.decorator import Autotuned as Autotuned
+from kgauge.tuner.decorator import autotune as autotune
+from kgauge.tuner.decorator import autotune_runners as autotune_runners
+from kgauge.tuner.one_call import tune as tune
+from kgauge.tuner.runners import Runner as Runner
+from kgauge.tuner.searching import SearchResult as SearchResult
+from kgauge.tuner.searching import search as search
+from kgauge.tuner.session import tuning as tuning
+from kgauge.tuner.trials import Trial as Trial
+from kgauge.tuner.trials import TuneResult as TuneResult
