@@ -1,0 +1,110 @@
+"""Without a GPU, these run in Triton's interpreter."""
+
+import importlib
+
+import pytest
+import torch
+
+import kgauge as kg
+
+triton = pytest.importorskip("triton")
+tl = importlib.import_module("triton.language")
+
+
+@pytest.fixture
+def jit(device, monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1" if device == "cpu" else "0")
+    return triton.jit
+
+
+def add(x, out, n, BLOCK: tl.constexpr, BUG: tl.constexpr = 0):
+    tl.static_assert(BUG != 2)
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.atomic_add(out + at, tl.load(x + at, at < n) + BUG, at < n)
+
+
+def grid(meta):
+    return (triton.cdiv(meta["n"], meta["BLOCK"]),)
+
+
+def configs(*blocks, **options):
+    return [triton.Config({"BLOCK": block}, num_warps=2, **options) for block in blocks]
+
+
+def arrays(device):
+    return torch.arange(100.0, device=device), torch.ones(100, device=device)
+
+
+@pytest.mark.parametrize("option", [None, "restore_value", "reset_to_zero"])
+def test_a_kernel_switches_in_one_line_and_is_applied_once(jit, device, option):
+    space = [*configs(64, 128), *(triton.Config({"BLOCK": 128, "BUG": bug}) for bug in (1, 2))]
+    kernel = kg.autotune(configs=space, key=["n"], **({option: ["out"]} if option else {}))(jit(add))
+    x, out = arrays(device)
+    kernel[grid](x, out, 100)
+    assert torch.equal(out, x + (option != "reset_to_zero"))
+    assert sorted(trial.status for trial in kernel.last_result.trials) == ["failed", "ok", "ok", "wrong"]
+    assert kernel.best_config in space[:2]
+    again = kg.autotune(space, ["n"], on_miss="error")(jit(add))
+    again[grid](x, out, n=100)
+    assert again.best_config == kernel.best_config
+
+
+def test_pruning_and_hooks_work_as_in_triton(jit, device):
+    hooked = []
+    pruning = {
+        "early_config_prune": lambda configs, named, **kwargs: [c for c in configs if c.kwargs["BLOCK"] <= named["n"]],
+        "perf_model": lambda BLOCK, **others: -BLOCK,
+        "top_k": 1,
+    }
+    space = configs(128, 32, 16, 64, pre_hook=lambda named: named["out"].zero_())
+    hook = lambda named, reset_only=False: hooked.append((named["BLOCK"], reset_only))  # noqa: E731
+    kernel = kg.autotune(space, key=["n"], prune_configs_by=pruning, pre_hook=hook)(jit(add))
+    x, out = arrays(device)
+    for _ in range(2):
+        kernel[grid](x, out, 100)
+    assert torch.equal(out, x)
+    assert [trial.config["BLOCK"] for trial in kernel.last_result.trials] == [32, 64]
+    assert [reset_only for _, reset_only in hooked].count(True) == hooked[-1][1] == 1
+
+
+def test_heuristics_go_above_or_below(jit, device):
+    heuristics, tuned = triton.heuristics({"BUG": lambda named: 1}), kg.autotune(configs(64, 128), key=["n"])
+    for kernel in (heuristics(tuned(jit(add))), tuned(heuristics(jit(add)))):
+        x, out = arrays(device)
+        kernel[grid](x, out, 100)
+        assert torch.equal(out, x + 2)
+
+
+def test_a_launcher_and_kg_tune_take_triton_configs(jit, device):
+    kernel = jit(add)
+
+    @kg.autotune(configs(8, 16, 32, 256, 512))
+    def launcher(x, BLOCK):
+        kernel[grid](x, out := torch.zeros_like(x), len(x), BLOCK)
+        return out
+
+    x, out = arrays(device)
+    assert torch.equal(launcher(x), x)
+    assert {trial.status for trial in launcher.last_result.trials} == {"ok"}
+    assert kg.tune(kernel, {"BLOCK": [64]}, (x, out, 100), grid=grid).best == {"BLOCK": 64}
+
+
+def test_an_edit_to_a_kernel_that_is_called_changes_the_source(tmp_path, monkeypatch):
+    from kgauge.tuner.sources import source_of
+
+    def digest(name, factor):
+        text = f"import triton\n@triton.jit\ndef inner(x):\n    return x * {factor}\n"
+        (tmp_path / f"{name}.py").write_text(text + "@triton.jit\ndef outer(x):\n    inner(x)\n")
+        importlib.invalidate_caches()
+        return source_of([importlib.import_module(name).outer])
+
+    monkeypatch.syspath_prepend(tmp_path)
+    assert digest("kernels_a", 2) == digest("kernels_b", 2) != digest("kernels_c", 3)
+    assert "triton" in digest("kernels_d", 2).packages
+
+
+def test_a_kernel_can_be_isolated(jit, device):
+    x, out = arrays(device)
+    space = [*configs(64), triton.Config({"BLOCK": 64, "BUG": 1})]
+    result = kg.tune(jit(add), space, (x, out, 100), grid=grid, isolate=True)
+    assert [trial.status for trial in result.trials] == ["ok", "wrong"]
