@@ -24,7 +24,7 @@ def add(x, out, n, BLOCK: tl.constexpr, BUG: tl.constexpr = 0):
 
 
 def grid(meta):
-    return (triton.cdiv(meta["n"], meta["BLOCK"]),)
+    return (triton.cdiv(100, meta["BLOCK"]),)
 
 
 def configs(*blocks, **options):
