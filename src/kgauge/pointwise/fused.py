@@ -104,7 +104,8 @@ class Fused:
         args, form = flatten(args, kwargs, out)
         info = None if target is None else target_named(target)
         find_guards(self._function)
-        return (self._bind_symbolically(args, form, info) or self._bind(args, form, info, symbolic=False)).plan
+        binding = self._bind_symbolically(args, form, info) or self._bind(args, form, info, symbolic=False)
+        return (binding if target else self._tuned(binding, args)[0]).plan
 
     def _first_call(self, args: Sequence[Any], form: Form | None) -> Any:
         if any(isinstance(arg, Traced) for arg in args):  # inside another fused function
@@ -121,9 +122,11 @@ class Fused:
         run = self._runners.get((key, form) if form else key)  # there, if another library's call came in between
         if run is None:
             binding = self._bind_symbolically(args, form)
+            binding, settled = self._tuned(binding, args) if binding else (None, True)
             run = frontend.runner(binding, args) if binding else self._run_by_value(key, form)
-            self._runners.put((key, form) if form else key, run)
-            self._shortcut = frontend.shortcut(binding, args) if binding and form is None else None
+            if settled:
+                self._runners.put((key, form) if form else key, run)
+                self._shortcut = frontend.shortcut(binding, args) if binding and form is None else None
         try:
             return run(pointers, args)
         except ScalarMisfit:
@@ -136,8 +139,10 @@ class Fused:
             values = key, form, repr([arg for arg in args if is_number(arg)])
             runner = self._runners.get(values)
             if runner is None:
-                binding = self._bind(args, form, symbolic=False)
-                runner = self._runners.put(values, binding.frontend.runner(binding, args))
+                binding, settled = self._tuned(self._bind(args, form, symbolic=False), args)
+                runner = binding.frontend.runner(binding, args)
+                if settled:
+                    self._runners.put(values, runner)
             return runner(pointers, args)
 
         return run
@@ -173,6 +178,13 @@ class Fused:
         recording = record(self._function, frontend, device, call, symbolic=symbolic, constants_vary=vary)
         return Binding(recording, frontend, device, info or platform_on(device).info, self._options, call.views, outs)
 
+    def _tuned(self, binding: Binding, args: Sequence[Any]) -> tuple[Binding, bool]:
+        if not self._options.tune:
+            return binding, True
+        from kgauge.pointwise.variants import fastest
+
+        return fastest(binding, args)
+
     def _check_guards(self) -> None:
         if not all(guard.holds() for guard in self._guards):
             self._forget()
@@ -202,13 +214,15 @@ def fuse(  # type: ignore[misc]
     rounding: str = "once",
     pdl: bool | None = None,
     tma_store: bool = False,
+    tune: bool = False,
     scopes: bool = False,
 ) -> Fused | Callable[[Callable[..., Any]], Fused]:
     """Compile a pointwise function of torch, CuPy or NumPy arrays into one kernel. Also a decorator.
 
     `schedule` is "auto", "vector", "tma", "bulk", "transpose" or "strided". `rounding="eager"` rounds 16-bit values
     after every operator. `pdl=False` turns programmatic dependent launch off. `tma_store` has the "tma" schedule
-    store by TMA too. `scopes` marks the load, the compute and the store for `kg.trace`.
+    store by TMA too. `tune` races schedules and tiles on each new shape, and stores the winner.
+    `scopes` marks the load, the compute and the store for `kg.trace`.
     """
     if schedule not in ("auto", *SCHEDULES):
         raise InputError(f"Unknown schedule {schedule!r}. Use one of: auto, {', '.join(SCHEDULES)}.")
@@ -221,6 +235,6 @@ def fuse(  # type: ignore[misc]
         name = "_".join(re.findall(r"[A-Za-z0-9]+", str(getattr(function, "__name__", ""))))[:64]
         code = CodeOptions(f"kg_{name or 'fused'}", rounding == "eager", scopes)
         dependent = settings.dependent_launch() if pdl is None else pdl
-        return Fused(function, Options(code, schedule, Knobs(tma_store=tma_store), dependent))
+        return Fused(function, Options(code, schedule, Knobs(tma_store=tma_store), dependent, tune))
 
     return decorate if fn is None else decorate(fn)

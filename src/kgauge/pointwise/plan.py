@@ -19,6 +19,7 @@ class Options(NamedTuple):
     schedule: str = "auto"
     knobs: Knobs = Knobs()
     pdl: bool = True
+    tune: bool = False
 
 
 class Plan:
