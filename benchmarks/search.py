@@ -14,7 +14,9 @@ import statistics
 import time
 from pathlib import Path
 
-from kgauge.tuner.searching import search
+from targets import target
+
+import kgauge as kg
 
 TARGETS = {100: 1.08, 200: 1.01}  # evaluations: best found over the optimum
 TARGET_MS = 10
@@ -28,15 +30,15 @@ def read_space(path):
 
 
 def replay(space, times, seed):
-    start = time.process_time()
-    result = search(
+    start = time.perf_counter()
+    result = kg.search(
         space,
         lambda config: times[tuple(config.values())],
         constraint=lambda config: tuple(config.values()) in times,
         max_trials=max(TARGETS),
         seed=seed,
     )
-    ms = 1e3 * (time.process_time() - start) / len(result.trials)
+    ms = 1e3 * (time.perf_counter() - start) / len(result.trials)
     optimum = min(filter(None, times.values()))
     return [*(min(t.cost for t in result.trials[:count] if t.cost) / optimum for count in TARGETS), ms]
 
@@ -60,10 +62,11 @@ def main():
         means.append([statistics.fmean(column) for column in zip(*runs, strict=True)])
         print(f"{path.name:32} {means[-1][0]:.3f}×  {means[-1][1]:.3f}×  {means[-1][2]:.1f} ms", flush=True)
     *ratios, ms = (statistics.fmean(column) for column in zip(*means, strict=True))
-    for (count, target), ratio in zip(TARGETS.items(), ratios, strict=True):
-        verdict = "PASS" if ratio <= target else "MISS"
-        print(f"{verdict}  {ratio:.3f}× the optimum after {count} evaluations (target {target}; {options.seeds} seeds)")
-    print(f"{'PASS' if ms < TARGET_MS else 'MISS'}  {ms:.1f} ms of CPU time per evaluation (target {TARGET_MS})")
+    for (count, limit), ratio in zip(TARGETS.items(), ratios, strict=True):
+        target(
+            f"{limit}× the optimum after {count} evaluations, {options.seeds} seeds", f"{ratio:.3f}×", ratio <= limit
+        )
+    target(f"under {TARGET_MS} ms of search per evaluation", f"{ms:.1f} ms", ms < TARGET_MS)
 
 
 if __name__ == "__main__":

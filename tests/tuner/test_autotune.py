@@ -321,6 +321,31 @@ def test_a_tuned_call_is_a_custom_operator_under_fullgraph_compile(device):
     assert double.last_result is not None
 
 
+def test_under_plain_compile_a_tuned_call_is_a_graph_break():
+    double, graphs = make(), []
+    compiled = torch.compile(lambda x: double(x + 1) + 1, backend=lambda graph, inputs: graphs.append(graph) or graph)
+    assert compiled(torch.ones(2)).tolist() == [5, 5]
+    assert (double.best_config, len(graphs)) == ({"ms": 0}, 2)
+
+
+def test_a_thread_that_benchmarks_a_first_call_and_one_that_tunes_do_not_deadlock():
+    first, second, benchmarking = make(name="first"), make(name="second"), threading.Event()
+
+    def timed():
+        if not benchmarking.is_set():
+            benchmarking.set()
+            time.sleep(0.2)
+        first(np.ones(2))
+
+    threads = [
+        threading.Thread(target=work, daemon=True)
+        for work in (lambda: kg.bench(timed), lambda: benchmarking.wait() and second(np.ones(2)))
+    ]
+    for step in (threading.Thread.start, lambda thread: thread.join(30)):
+        list(map(step, threads))
+    assert first.best_config == second.best_config == {"ms": 0}
+
+
 def test_a_tuned_function_can_call_another():
     inner = make()
     outer = kg.autotune({"n": [1, 2]})(lambda x, n: inner(x) + 1)

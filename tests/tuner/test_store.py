@@ -161,6 +161,14 @@ def test_a_failing_row_costs_that_row_and_the_exit_status(tmp_path):
     assert "double[size=8], double failed: TuneError" in output
 
 
+def test_export_keeps_the_entries_that_only_the_file_has(tmp_path):
+    (file := tmp_path / "tuned.json").write_bytes(SAMPLE.read_bytes())
+    shipped(file)(np.ones(5))
+    for options, sizes in (((), [4, 5]), (("--replace",), [5])):
+        kgauge_tune("export", file, *options)
+        assert [entry.key.key["x.shape[0]"] for entry in read_entries(file)] == sizes
+
+
 def test_export_does_not_replace_another_kind_of_file(tmp_path):
     kgauge_tune("import", SAMPLE)
     (file := tmp_path / "bench.py").write_text(BENCHMARKS)

@@ -71,6 +71,7 @@ def export(
     file: Annotated[Path | None, typer.Argument(help="Where to write; standard output if left out.")] = None,
     name: Name = None,
     store: Directory = None,
+    replace: Annotated[bool, typer.Option("--replace", help="Drop the file's other entries.")] = False,
 ) -> None:
     """Write the stored entries as one JSON file, which autotune's store= reads."""
     check_writable(file)
@@ -79,10 +80,12 @@ def export(
     if file is None:
         sys.stdout.buffer.write(dump_entries(entries))
         return
-    if file.is_file() and file.stat().st_size:
-        read_entries(file)  # anything but a tuning file of this version is left as it is
-    write_atomically(file, dump_entries(entries))
-    print(f"Exported {_count(len(entries))} to {file}.")
+    # Reading it first also refuses anything that is not a tuning file of this version.
+    before = read_entries(file) if file.is_file() and file.stat().st_size else []
+    new = {entry.key.digest for entry in entries}
+    kept = [] if replace else [entry for entry in before if entry.key.digest not in new]
+    write_atomically(file, dump_entries(entries + kept))
+    print(f"Exported {_count(len(entries))} to {file}" + (f", beside the {len(kept)} that it had." if kept else "."))
 
 
 @command.command("import")

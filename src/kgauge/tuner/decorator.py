@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from sys import modules
 from types import MethodType
 from typing import Any
 
@@ -52,6 +53,9 @@ class Autotuned:
         self._last: Bound | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if "torch._dynamo" in modules and modules["torch"].compiler.is_dynamo_compiling():
+            # A graph break, since Dynamo would compile the tuner itself. A custom operator avoids it.
+            return modules["torch"].compiler.disable(self.__call__)(*args, **kwargs)
         try:
             bound = self._hits[self._read(args, kwargs)]
         except (KeyError, RuntimeError):  # torch raises the second for a tensor without strides

@@ -10,7 +10,9 @@ import time
 from collections.abc import Iterator, Sequence
 
 from kgauge.errors import TuneError
+from kgauge.measure.rig import borrow_rig
 from kgauge.runtime import plugins
+from kgauge.runtime.platform import Platform
 from kgauge.tuner.executors import Executor, LocalExecutor, RaceInterrupted, Standing
 from kgauge.tuner.journal import Journal
 from kgauge.tuner.lab import ContextLost, Notes, Task, platform_for
@@ -26,8 +28,14 @@ _BATCH = 8  # configs that a search proposes at once, so that they compile side 
 _SEARCH_SHARE = 0.8  # of max_time_s; the race has the rest
 _MAX_RESTARTS = 3
 
-one_at_a_time = threading.RLock()
-"""Held while this process tunes, since two runs would time each other, and might share arguments."""
+_tuning = threading.RLock()
+
+
+@contextlib.contextmanager
+def one_at_a_time(platform: Platform) -> Iterator[None]:
+    """Two runs in one process would time each other, and might share arguments."""
+    with borrow_rig(platform), _tuning:  # in the order of a thread that tunes from inside `bench`
+        yield
 
 
 def open_executor(task: Task, name: str | None) -> Executor:
@@ -88,14 +96,17 @@ class Run:
             self._standing.lead_us = min(self._standing.lead_us, trial.median_us)
             if self._standing.baseline is None:
                 self._standing.baseline = self.space.config(point)
+        elif self._standing.baseline is not None and self._point(self._standing.baseline) == point:
+            self._standing.baseline = next((t.config for t in self._trials.values() if t.status == "ok"), None)
 
     def _resume(self) -> None:
         # A config that raised gets another chance, since the cause may have been a passing one, such as a full GPU.
         earlier = {self.space.find(trial.config): trial for trial in self._journal.read()}
-        if earlier.get(self._default) and earlier[self._default].status != "failed":
-            for point, trial in earlier.items():
-                if point is not None and trial.status != "failed" and self._allows(point):
-                    self._note(trial)
+        others_went_on = any(trial.status == "ok" for trial in earlier.values())
+        for point, trial in earlier.items() if self._default in earlier else ():
+            settled = trial.status != "failed" or (point == self._default and others_went_on)
+            if point is not None and settled and self._allows(point):
+                self._note(trial)
 
     def _batches(self) -> Iterator[list[Point]]:
         options = self._options

@@ -60,6 +60,6 @@ def tune(
     ranks = None
     if executor == "distributed":
         ranks = plugins.load("executor.distributed")(digest_of([name_among_ranks(tunable.name), key.space]))
-    with one_at_a_time:
+    with one_at_a_time(platform):
         run = Run(task, digest_of([key.digest, tunable.options.sampling.timer]))
         return carry_out(run, open_executor(task, executor), ranks, key)

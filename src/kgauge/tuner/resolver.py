@@ -128,7 +128,7 @@ class Resolver:
                 run, opened = Run(task, self._run_identity(key)), open_executor(task, executor)
                 session.in_background(key.digest, lambda: self._keep(key, run.carry_out(opened), session))
             return Choice(self._fallback(task), False)
-        with one_at_a_time:
+        with one_at_a_time(platform):
             waited_for = self._entries.get(key.digest)  # another thread may have tuned it meanwhile
             if waited_for and (config := self._valid(waited_for, task)) is not None:
                 return Choice(config, True)

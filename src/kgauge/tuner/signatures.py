@@ -15,10 +15,11 @@ Reader = Callable[[Args, Kwargs], Hashable | None]
 """Gives None for a call whose arguments have other types or names than those that it was made for."""
 
 _ARRAY_READS = {
-    "torch": f"@.dtype, @.shape, @.stride(), @.get_device(), @.data_ptr() % {VECTOR_BYTES}",
-    "cupy": f"@.dtype, @.shape, @.strides, @.data.device_id, @.data.ptr % {VECTOR_BYTES}",
+    "torch": f"@.dtype, @.SIZES if @.is_contiguous() else (@.shape, @.stride()), @.data_ptr() % {VECTOR_BYTES}",
+    "cupy": f"@.dtype, @.SIZES if @.flags.c_contiguous else (@.shape, @.strides), @.data.ptr % {VECTOR_BYTES}",
     "numpy": "@.dtype, @.shape, @.strides",
 }
+_DEVICE_READS = {"torch": "@.get_device()", "cupy": "@.data.device_id"}
 
 
 def pattern_of(args: Args, kwargs: Kwargs) -> Hashable:
@@ -53,6 +54,7 @@ def make_reader(tunable: Tunable, rule: KeyRule, args: Args, kwargs: Kwargs, *, 
     every_setting = (rule.names is None and rule.function is None) or tunable.depends_on_arguments
     fetches = ["".join(f"v{at}, " for at in range(len(args))) + "= args"] if args else []
     guards, reads = ["True"], ["pattern", *["of_key(rule.call(args, kwargs))"] * bool(rule.function)]
+    found_gpu = False
     names = [*by_name(tunable.names, args, {}), *kwargs]
     for at, (name, value) in enumerate(zip(names, (*args, *kwargs.values()), strict=True)):
         keep = bool if name in rule.reads else is_setting if every_setting else _never
@@ -63,7 +65,13 @@ def make_reader(tunable: Tunable, rule: KeyRule, args: Args, kwargs: Kwargs, *, 
             continue
         library = library_of(value)
         if library and library.name in _ARRAY_READS and inline:
-            reads.append(_ARRAY_READS[library.name].replace("@", f"v{at}"))
+            read = _ARRAY_READS[library.name].replace("SIZES", "ndim" if keep is _never else "shape")
+            if not found_gpu and library.name in _DEVICE_READS:  # the first GPU array chooses the card
+                read, found_gpu = (
+                    f"{read}, {_DEVICE_READS[library.name]}",
+                    is_visible(value) and view_of(value).device >= 0,
+                )
+            reads.append(read.replace("@", f"v{at}"))
         elif library or isinstance(value, tuple | list | dict) or holds_array(type(value)):
             reads.append(f"nested(v{at}, keep{at})")
         elif keep(type(value)):
