@@ -38,6 +38,17 @@ def test_a_long_count_report_is_cut_and_says_so():
     assert rows(page) == [{"kernel": NAME, "µs": "2.00", "DRAM read (bytes)": "4,096"}] * 50 and "3 more rows" in page
 
 
+def test_a_tuning_result_puts_the_winner_first():
+    def candidate(x, way):
+        if way == "broken":
+            raise ValueError(NAME)
+        return x + 1
+
+    found = rows(kg.tune(candidate, {"way": ["plain", "broken"]}, (np.ones(8),))._repr_html_())
+    assert [(row["way"], row["status"]) for row in found] == [("plain", "best"), ("broken", "failed")]
+    assert NAME in found[1]["message"]
+
+
 def test_a_trace_summary_lists_zones():
     with kg.trace() as t, kg.zone(NAME):
         pass

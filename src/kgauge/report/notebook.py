@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from kgauge.measure.comparison import Comparison
     from kgauge.pointwise.plan import Plan
     from kgauge.timeline.summary import Entry, Summary
+    from kgauge.tuner.trials import TuneResult
 
 MAX_ROWS = 50
 
@@ -76,7 +77,7 @@ def _counters(report: "CountReport") -> list[Table]:
     return [Table(report._headline, ("kernel", "µs", *map(label, report.metrics)), rows, report.notes)]
 
 
-def _tuning(result: Any) -> list[Table]:
+def _tuning(result: "TuneResult") -> list[Table]:
     names = list(dict.fromkeys(name for trial in result.trials for name in trial.config))
     trials = sorted(result.trials, key=lambda trial: (trial.config != result.best, trial.median_us or math.inf))
     rows = [
