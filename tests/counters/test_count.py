@@ -86,6 +86,10 @@ def test_a_graph_launch_is_one_range_among_kernels(scripted):
     assert values(kg.count(lambda: scripted.launch_graph(5))) == [("graph launch of 1 kernel", 5)]
 
 
+def test_launches_that_the_callback_misses_are_still_counted(scripted):
+    assert values(kg.count(lambda: scripted._run("unseen", 7, 1, 0))) == [("unseen", 7)]
+
+
 def test_a_call_without_kernels_says_so(scripted):
     report = kg.count(lambda: None)
     assert len(report) == report.passes == 0 and "no kernel" in report.notes[0]

@@ -25,8 +25,8 @@ _GAPS = (
     "own, but a share of peak over elapsed time reads low."
 )
 _UNSPLIT = (
-    "The call mixes graph launches with other launches, and CUPTI's one launch callback was taken (torch.profiler "
-    "keeps it once it has run). So the whole call is one range, and a share of peak over elapsed time reads low."
+    "The call mixes graph launches with other launches, and these could not be watched (torch.profiler keeps CUPTI's "
+    "one launch callback). So the whole call is one range, and a share of peak over elapsed time reads low."
 )
 
 
@@ -85,7 +85,9 @@ def _count(platform: CudaPlatform, replay: Replay, schedule: Schedule) -> tuple[
         # Without the launch callback a pass cannot be seen, and only the calls around the passes are compared.
         _require_same(first_difference(work, replay.observe()))
         usual = replay.run(range_stream.window(int(platform.context.handle))) if watched else None
-        segments = segments_of(work, can_split=watched)
+        if usual is not None and len(usual) != sum(len(part.launches) for part in segments_of(work, can_split=True)):
+            usual = None  # some launch took a way that the callback does not see
+        segments = segments_of(work, can_split=usual is not None)
         ranges = [_read(platform, replay, schedule, part, usual, part is segments[-1]) for part in segments]
     _require_same(first_difference(work, replay.observe()))
     kernels = [k for part, rows in zip(segments, ranges, strict=True) for k in _named(part, rows, schedule.metrics)]
