@@ -93,7 +93,7 @@ def test_without_a_gpu_the_rest_still_shows(sim_run):
     assert "Kernels, counters, rooflines and verdicts: not available." in text and "host µs (sim)" in text
     assert len(charts_of(page, "samples")) == 5 and not charts_of(page, "roofline")
     (sweep,) = charts_of(page, "sweep")
-    assert "dtype=float32" in sweep and "4096" in sweep
+    assert "dtype=float32" in sweep and "4096" in sweep and "off by one" not in sweep
     assert "double it" in charts_of(page, "scopes")[0]
 
 

@@ -100,7 +100,7 @@ def sweep_axis(points: Sequence[PointFindings]) -> str | None:
 @_chart
 def sweep(points: Sequence[PointFindings], colours: Colours, time_label: str) -> Figure | None:
     """Time along one axis, with a panel for each combination of the others."""
-    points = [point for point in points if any(entry.measurement for entry in point.entries)]
+    points = [point for point in points if any(entry.status == "ok" for entry in point.entries)]
     if (axis := sweep_axis(points)) is None:
         return None
     panels = defaultdict(list)
@@ -129,7 +129,7 @@ def _sweep_panel(axes: Any, points: Sequence[PointFindings], axis: str | None, c
     series = defaultdict(list)
     for place, point in zip(places, points, strict=True):
         for entry in point.entries:
-            if entry.measurement:
+            if entry.measurement and entry.status == "ok":
                 series[entry.name].append((place, entry.measurement.median_us))
     style = {"marker": "o", "ms": 4, "ls": "-" if numeric else ""}
     lines = {name: axes.plot(*np.transpose(sorted(xy)), color=colours[name], **style)[0] for name, xy in series.items()}

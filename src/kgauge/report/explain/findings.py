@@ -30,6 +30,7 @@ class EntryFindings:
     nbytes: Amount | None = None
     flops: Amount | None = None
     scopes: list[ScopeMap] = field(default_factory=list)
+    trace_notes: tuple[str, ...] = ()  # such as scopes that were lost
     verdict: Verdict | None = None
     missing: dict[str, str] = field(default_factory=dict)  # the reason, by the name of the part
 

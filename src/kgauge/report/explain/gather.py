@@ -100,4 +100,4 @@ def _add_scopes(entry: EntryFindings, fn: Callable[..., Any], case: Case) -> Non
         case.setup()
     with trace() as recorded:
         fn(*case.args, **case.kwargs)
-    entry.scopes = scope_maps(recorded.scopes())
+    entry.scopes, entry.trace_notes = scope_maps(recorded.scopes()), recorded.notes
