@@ -83,6 +83,30 @@ def test_a_stale_answer_in_an_output_that_is_written_in_part_does_not_pass():
     assert statuses(kg.tune(head, {"how": ["writes", "idle"]}, (x, x.copy()))) == {"writes": "ok", "idle": "wrong"}
 
 
+def test_a_stale_integer_output_is_found_and_an_unverifiable_one_is_reported():
+    def largest(x, out, how):
+        out[: how == "writes"] = x.argmax()
+
+    space = {"how": ["writes", "idle"]}
+    assert statuses(kg.tune(largest, space, (np.arange(4.0), np.array([3])))) == {"writes": "ok", "idle": "wrong"}
+    assert "No result was checked" in kg.tune(largest, space, (np.zeros(4), np.array([0])), writes=["out"]).warnings[0]
+
+
+@pytest.mark.parametrize("step", [1, 5])
+def test_an_input_may_overlap_an_output(step):
+    x = np.arange(5.0)
+    kg.autotune({"n": [1, 2]})(lambda source, out, n: np.add(source, step, out=out))(x[:4], x[1:])
+    assert x.tolist() == [0, step, 1 + step, 2 + step, 3 + step]
+
+
+def test_a_poisoned_bool_is_not_true(backend):
+    def mark(out, how):
+        out[: 4 * (how == "writes")] = True
+
+    result = kg.tune(mark, {"how": ["writes", "idle"]}, (backend.put(np.ones(4, bool)),))
+    assert statuses(result) == {"writes": "ok", "idle": "wrong"}
+
+
 def test_recycled_memory_with_the_right_answer_does_not_pass(backend):
     def double(x, how):
         library = torch if torch.is_tensor(x) else np

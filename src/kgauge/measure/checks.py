@@ -11,6 +11,7 @@ from kgauge.errors import InputError
 from kgauge.measure.elements import count_differing
 from kgauge.measure.snapshots import settled_view
 from kgauge.runtime.arrays import HOST
+from kgauge.runtime.dtypes import BY_NAME
 from kgauge.runtime.host_copy import to_numpy
 from kgauge.runtime.libraries import library_of
 from kgauge.runtime.selection import platform_on
@@ -77,8 +78,13 @@ class Close:
         if not (library_of(result) and library_of(expected)):
             return None
         (got, stream), (want, other) = settled_view(result), settled_view(expected)
-        if got.device == HOST or got.device != want.device or "o" in (got.dtype.kind, want.dtype.kind):
+        if got.device == HOST or got.device != want.device:
             return None
+        if "o" in (got.dtype.kind, want.dtype.kind):
+            if got.dtype != want.dtype or got.dtype.name.startswith("complex"):
+                return None
+            bits = BY_NAME[f"uint{got.dtype.bits}"]  # packed and block-scale formats must be equal
+            got, want = got._replace(dtype=bits), want._replace(dtype=bits)
         if got.shape != want.shape:  # an array that only speaks a protocol may have no `shape`
             return max(got.size, want.size)
         if other != stream:
@@ -88,6 +94,7 @@ class Close:
     def _count_on_host(self, result: Any, expected: Any) -> int:
         got, want = (to_numpy(value) if library_of(value) else np.asarray(value) for value in (result, expected))
         names = ["float" if type(v) is float else x.dtype.name for v, x in ((result, got), (expected, want))]
+        got, want = (x.view(np.uint8) if x.dtype == bool else x for x in (got, want))  # poison is not True
         if (rtol := self._rtol_for(*names)) is None:
             return int(np.count_nonzero(got != want))
         with np.errstate(all="ignore"):

@@ -65,13 +65,13 @@ extern "C" __global__ void kg_fingerprint(const __grid_constant__ Walk w, int si
 }
 
 // As FORMATS in elements.py.
-enum Format { BOOLEAN, SIGNED, UNSIGNED, E4M3, E5M2, HALF, BFLOAT, SINGLE, DOUBLE };
+enum Format { SIGNED, UNSIGNED, E4M3, E5M2, HALF, BFLOAT, SINGLE, DOUBLE };
 struct Type { int format, size; };
 
 __device__ inline long long load_integer(const char* at, Type type) {
   const u64 bits = load_bits(at, type.size);
   const int spare = 64 - 8 * type.size;
-  return type.format == BOOLEAN ? bits != 0 : type.format == SIGNED ? (long long)(bits << spare) >> spare : (long long)bits;
+  return type.format == SIGNED ? (long long)(bits << spare) >> spare : (long long)bits;
 }
 
 __device__ inline double load_number(const char* at, Type type) {

@@ -18,7 +18,8 @@ from kgauge.runtime.platform import Buffer, Function, LaunchConfig, Platform
 from kgauge.runtime.program import Program
 from kgauge.runtime.selection import platform_on
 
-FORMATS = {"b": 0, "i": 1, "u": 2} | {dtype.name: 3 + index for index, dtype in enumerate(FLOATS)}
+# A bool counts as its byte, so that a poisoned one is neither true nor false.
+FORMATS = {"i": 0, "u": 1, "b": 1} | {dtype.name: 2 + index for index, dtype in enumerate(FLOATS)}
 _MAX_RANK, _BLOCK, _BLOCKS_PER_SM, _TOTALS_BYTES = 32, 256, 8, 24
 _MAGNITUDE, _WITHIN_TOLERANCE, _EQUAL_INTEGERS = range(3)
 

@@ -4,6 +4,8 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from kgauge.errors import InputError
 from kgauge.runtime.libraries import library_of, view_of
 
@@ -65,6 +67,8 @@ def leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 def is_visible(value: Any) -> bool:
     """Whether `value` is an array whose memory kgauge can see. Others, such as sparse ones, are only passed along."""
+    if isinstance(value, np.ndarray) and (value.dtype.kind in "SUMm" or value.dtype.names):
+        return False
     try:
         return library_of(value) is not None and view_of(value) is not None
     except (InputError, RuntimeError):

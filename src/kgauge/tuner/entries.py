@@ -88,6 +88,8 @@ def entry_from_json(data: Any) -> Entry:
     for name, kinds in (_KEY_FIELDS | _FIELDS).items():
         if not isinstance(data.get(name), kinds):
             raise ValueError(f'its "{name}" is {json.dumps(data[name])[:40] if name in data else "missing"}')
+    if not 0 <= data["median_us"] < math.inf:
+        raise ValueError(f'its "median_us" is {data["median_us"]}')
     if not all(isinstance(config, dict) for config in data["alternatives"]):
         raise ValueError('its "alternatives" are not all configs')
     key: dict[str, Any] = {name: data.get(name) for name in _KEY_FIELDS}

@@ -56,6 +56,7 @@ class Judge:
         self._check = check if callable(check) else Close()
         self._close = check if isinstance(check, Close) else Close()
         self._expected: Outcome | None = None
+        self._sees_writes = False
 
     @property
     def is_ready(self) -> bool:
@@ -64,14 +65,14 @@ class Judge:
     @property
     def sees_nothing(self) -> bool:
         expected = self._expected
-        return self.enabled and expected is not None and expected.returned is None and not expected.written
+        return self.enabled and expected is not None and expected.returned is None and not self._sees_writes
 
     def learn(self, run: Run) -> str | None:
         """Find out from one candidate what is written, and what to expect. It says why, if that candidate is wrong."""
         space = self._space
         for slot in space.slots:
             slot.start = None
-        declared = [slot for slot in space.slots if slot.written]
+        declared = {slot: slot.scratch for slot in space.slots if slot.written}
         try:
             why = self._learn(run)
         except BaseException:
@@ -81,7 +82,7 @@ class Judge:
             self._expected = None
             space.restore_all()
             for slot in space.slots:
-                slot.written = slot in declared
+                slot.written, slot.scratch = slot in declared, declared.get(slot, False)
         return why
 
     def verdict(self, run: Run) -> str | None:
@@ -115,7 +116,7 @@ class Judge:
             return None
         if self._own_arrays(result):
             self._adopt_reused(result, run)
-        self._adopt([slot for slot in self._suspects(result) if self._overwrites(run, slot)])
+        self._find_quiet_outputs(run, result)
         space.reset()
         first = self._record(run())
         del result
@@ -123,6 +124,7 @@ class Judge:
         starts = {slot: self._start_for(run, slot, first, slot in stale) for slot in space.outputs}
         for slot, start in starts.items():
             slot.start = start
+        self._sees_writes = any(slot not in stale or start is not None for slot, start in starts.items())
         if has_reference:
             self._expected = self._ask_reference()
         elif any(start not in (None, POISON) for start in starts.values()):
@@ -145,6 +147,9 @@ class Judge:
     def _adopt(self, slots: list[Slot]) -> None:
         for slot in slots:
             slot.written = True
+        for other in self._space.slots:  # an input that shares memory with an output changes along with it
+            if other.saved and not other.written and any(_overlap(other.array, slot.array) for slot in slots):
+                other.written = other.scratch = True
 
     def _own_arrays(self, result: Any) -> list[Any]:
         """The arrays in a result that are not arguments."""
@@ -166,13 +171,17 @@ class Judge:
             if not any(_overlap(array, other) for other in others):
                 fill(array, POISON)
 
-    def _suspects(self, result: Any) -> list[Slot]:
-        """Arguments that may be outputs which already hold the answer, so that no write shows."""
+    def _find_quiet_outputs(self, run: Run, result: Any) -> None:
+        """An output may already hold the answer, so that no write shows. Integers are a last resort: they may index."""
         quiet = [slot for slot in self._space.slots if self._space.discovers and not slot.written]
         if self._space.outputs or _comparable(result) is not None:
             returned = [view_of(leaf)[:5] for _, leaf in leaves("", result) if is_visible(leaf)]
-            return [slot for slot in quiet if slot.view[:5] in returned]
-        return [slot for slot in quiet if slot.view.dtype.kind == "f"] or quiet
+            groups = [[slot for slot in quiet if slot.view[:5] in returned]]
+        else:
+            groups = [[slot for slot in quiet if (slot.view.dtype.kind == "f") == floats] for floats in (True, False)]
+        for suspects in groups:
+            if found := [slot for slot in suspects if self._overwrites(run, slot)]:
+                return self._adopt(found)
 
     def _overwrites(self, run: Run, slot: Slot) -> bool:
         self._space.reset()

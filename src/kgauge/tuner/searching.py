@@ -20,6 +20,7 @@ from kgauge.tuner.values import Config
 _RANDOM_STARTS = 16
 _POOL, _POOL_TURNOVER = 600, 25  # random points that the model ranks, and how many are replaced for each choice
 _LEADERS = 5  # the model also ranks all points one change away from this many of the best
+_NEIGHBOURS = 100  # for each of them, at most
 _MODELLED = 240  # a fit is cubic in this
 _OPTIMISM = 1.5
 
@@ -58,10 +59,10 @@ class Search:
         return points
 
     def _allows(self, point: Point) -> bool:
+        if self._constraint is None:
+            return point in self._space
         if (verdict := self._verdicts.get(point)) is None:
-            verdict = point in self._space and (
-                not self._constraint or bool(self._constraint(self._space.config(point)))
-            )
+            verdict = point in self._space and bool(self._constraint(self._space.config(point)))
             self._verdicts.put(point, verdict)
         return verdict
 
@@ -79,11 +80,10 @@ class Search:
 
     def _around(self, point: Point) -> list[Point]:
         if (found := self._neighbours.get(point)) is None:
-            moved = (
-                (*point[:at], index, *point[at + 1 :])
-                for at, axis in enumerate(self._space.axes)
-                for index in _moves(point[at], len(axis.values))
-            )
+            axes = enumerate(self._space.axes)
+            moves = [(at, index) for at, axis in axes for index in _moves(point[at], len(axis.values))]
+            moves = self._rng.sample(moves, _NEIGHBOURS) if len(moves) > _NEIGHBOURS else moves
+            moved = ((*point[:at], index, *point[at + 1 :]) for at, index in moves)
             found = self._neighbours.put(point, list(filter(self._allows, moved)))
         return found
 
