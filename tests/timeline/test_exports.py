@@ -184,6 +184,7 @@ def test_summary_statistics_and_names_that_clash():
     zone = summary["add"]
     assert (zone.kind, zone.count, zone.total_us, zone.median_us, zone.spread_us) == ("zone", 5, 20, 3, 2)
     assert (summary["add (kernel)"].total_us, summary["ns::f<(int)1>"].total_us) == (0.5, 0.7)
+    assert "ns::f&lt;(int)1&gt;" in summary._repr_html_()
     assert "missing" not in summary and short_name("(anonymous namespace)::k(int)") == "k"
 
 

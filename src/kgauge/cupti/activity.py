@@ -33,7 +33,7 @@ def callbacks() -> ctypes.CDLL:
     compiler = native.host_compiler("c", "Recording GPU activity")
     text = Path(__file__).with_suffix(".c").read_text()
     flags = ["-O2", "-pthread", "-w", *(f"-I{path}" for path in library.include_dirs())]
-    key = cache_key(native.compiler_version(compiler), text, flags, library.version())
+    key = cache_key(native.compiler_version(compiler), text, flags)
     loaded = native.load_library(
         cached(key, lambda: Artifact(native.build_library(compiler, "c", text, flags), {})).code
     )

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from kgauge.runtime import plugins
 from kgauge.timeline.recorded import KINDS, Recorded, ScopedLaunch, short_name
 
 _ORDER = ("zone", "kernel", "scope", "mark", "copy", "memset", "call")
@@ -81,6 +82,9 @@ class Summary(Mapping[str, Entry]):
 
     def __repr__(self) -> str:
         return f"<Summary of {len(self)} names on {self.ran_on}>"
+
+    def _repr_html_(self) -> str:
+        return str(plugins.load("view.notebook")(self))
 
     def __str__(self) -> str:
         from kgauge.timeline.summary_table import as_text
