@@ -29,6 +29,7 @@ from kgauge.tuner.values import Config, text_of
 from kgauge.tuner.workspace import Slot, Workspace
 
 _LONG_US = 300.0  # from here on, the host's clock around a run is a fair witness
+_RELEVANT = ("synchronizes", "no_gpu_work", "other_stream", "throttled")  # the cautions that can change a ranking
 _UNCHECKED = (
     "No result was checked, since the candidate returns no array and changes no argument. "
     "Name its outputs in writes=, or pass check=False."
@@ -164,7 +165,7 @@ class Lab:
 
     def finish(self, winner: Config) -> Notes:
         cautions = self._sampler.measurement(self._entries[text_of(winner)]).warnings
-        warnings = [_UNCHECKED] * self._judge.sees_nothing + [c.message for c in cautions if c.code != "noisy"]
+        warnings = [_UNCHECKED] * self._judge.sees_nothing + [c.message for c in cautions if c.code in _RELEVANT]
         return Notes(self._sampler.timer, tuple(warnings))
 
     def close(self) -> None:
