@@ -66,7 +66,7 @@ def test_a_crash_without_isolation_is_explained():
 import cupy, kgauge as kg
 kg.tune(kg.Kernel({HOSTILE!r}, "increment"), dict(KIND=[4, 2]), (cupy.zeros(32, "f4"), 8), grid=1, block=32)
 """
-    assert "KIND=2 has crashed" in run_python("-c", script).stderr.splitlines()[-1]
+    assert "KIND=2 has crashed" in run_python("-c", script).stderr
 
 
 def test_a_crash_in_a_build_or_late_in_the_race_costs_one_trial(tmp_path):

@@ -200,6 +200,15 @@ def test_the_check_is_the_callers(check):
     assert statuses(result) == {0: "ok", 0.25: "ok", 1: "wrong"}
 
 
+def test_a_check_gets_the_written_array_where_a_launch_returns_its_handle():
+    def launch(out, value):
+        out.fill(value)
+        return object()
+
+    result = kg.tune(launch, {"value": [1, 1.01, 2]}, (np.zeros(2),), check=lambda a, b: np.allclose(a, b, 0.1))
+    assert statuses(result) == {1: "ok", 1.01: "ok", 2: "wrong"}
+
+
 def test_random_results_and_absent_ones_are_not_passed_off_as_checked():
     with pytest.raises(kg.TuneError, match="same result twice"):
         kg.tune(lambda n: np.random.default_rng().random(9), {"n": [1, 2]})

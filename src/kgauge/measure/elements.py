@@ -80,6 +80,11 @@ def _kernel(device: int, name: str) -> Function:
     return platform_on(device).load(Program(Path(__file__).with_suffix(".cu").read_text(), name, describe=False))
 
 
+def load_kernels(device: int) -> None:
+    for name in ("kg_copy_elements", "kg_fingerprint", "kg_compare"):
+        _kernel(device, name)
+
+
 def _launch(device: int, name: str, words: int, stream: int, *arguments: bytes) -> None:
     blocks = min(-(-words // _BLOCK), _BLOCKS_PER_SM * platform_on(device).info.sm_count)
     if blocks:

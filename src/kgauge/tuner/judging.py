@@ -221,7 +221,9 @@ class Judge:
         return Outcome(_copied(self._returned(result)), {slot: clone(slot.array) for slot in self._space.outputs})
 
     def _returned(self, result: Any) -> Any:
-        return _comparable(result) if isinstance(self._check, Close) else result
+        """A user's check sees the result as it is, unless that is only a launch's handle beside written arrays."""
+        comparable = _comparable(result)
+        return comparable if isinstance(self._check, Close) or (comparable is None and self._space.outputs) else result
 
     def _ask_reference(self) -> Outcome:
         if self._reference is None:

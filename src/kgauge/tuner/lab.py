@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from kgauge import settings
 from kgauge.errors import DeviceError, KgaugeError, TuneError
+from kgauge.measure.elements import load_kernels
 from kgauge.measure.entry import Entry
 from kgauge.measure.options import Options
 from kgauge.measure.sampler import Sampler
@@ -103,8 +104,9 @@ class Lab:
         self._scouted: tuple[Callable[[], Any], Config] = (lambda: None, {})
 
     def warm_up(self) -> None:
-        """Compile and calibrate the timers now, so that no trial's time-out pays for it."""
+        """Compile the checks and calibrate the timer now, so that no trial's time-out pays for it."""
         if self._platform.name == "cuda":
+            load_kernels(self._platform.device)
             with Sampler(Options(timer=self._options.sampling.timer), (), self._platform) as sampler:
                 sampler.warm_up([sampler.add(lambda: None)])
 
