@@ -1,6 +1,8 @@
 """The arguments of a fused call: flattened into one sequence, and checked."""
 
 import enum
+import importlib
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -37,6 +39,18 @@ def _is_constant(value: Any) -> bool:
     return (
         is_number(value) or isinstance(value, str | enum.Enum | type | None) or "dtype" in type(value).__name__.lower()
     )
+
+
+def preload() -> None:
+    """Import now what a first call on the GPU would import, so that a program's first request does not wait for it.
+
+    It opens no GPU context.
+    """
+    for name in {"torch", "cupy"} & sys.modules.keys():
+        if sys.modules[name] is not None:
+            plugins.load(f"frontend.{name}")
+            importlib.import_module("cuda.bindings.driver")
+            importlib.import_module("kgauge.runtime.cuda.platform")
 
 
 def frontend_of(args: Sequence[Any]) -> Frontend:

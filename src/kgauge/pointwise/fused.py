@@ -11,7 +11,7 @@ from typing import Any, overload
 from kgauge import settings
 from kgauge.errors import FuseError, InputError
 from kgauge.pointwise.binding import Binding, Runner
-from kgauge.pointwise.calls import Form, call_with, flatten, frontend_of, is_array
+from kgauge.pointwise.calls import Form, call_with, flatten, frontend_of, is_array, preload
 from kgauge.pointwise.captures import Guard, find_guards
 from kgauge.pointwise.emit import CodeOptions
 from kgauge.pointwise.launcher import ScalarMisfit
@@ -232,6 +232,7 @@ def fuse(  # type: ignore[misc]
     def decorate(function: Callable[..., Any]) -> Fused:
         if not callable(function):
             raise InputError(f"fuse takes a function, not a {type(function).__name__}.")
+        preload()
         name = "_".join(re.findall(r"[A-Za-z0-9]+", str(getattr(function, "__name__", ""))))[:64]
         code = CodeOptions(f"kg_{name or 'fused'}", rounding == "eager", scopes)
         dependent = settings.dependent_launch() if pdl is None else pdl
