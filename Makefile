@@ -5,13 +5,21 @@ DEMO := .venv-demo
 # The demo compares against torch, which it needs only where there is a GPU.
 DEMO_TORCH := $(shell nvidia-smi -L >/dev/null 2>&1 && echo torch)
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-gpu lint bench
 
 demo: $(DEMO)/installed
 	$(DEMO)/bin/kgauge bench examples/swiglu.py
 
 test: $(DEV)/installed
-	$(DEV)/bin/pytest -n 2 --dist worksteal
+	$(DEV)/bin/pytest -n 2 --dist worksteal -m "not gpu"
+	$(MAKE) test-gpu PYTHON=$(DEV)/bin/python
+
+# Tests that read clocks or counters need the card to themselves. The others spend their time compiling, side by side.
+ALONE := tests/measure tests/timeline tests/cupti tests/counters tests/report
+WORKERS ?= $(shell n=$$(nproc); echo $$((n < 12 ? n : 12)))
+test-gpu:
+	$(PYTHON) -m pytest -q -m gpu -n $(WORKERS) --dist worksteal $(addprefix --ignore=,$(ALONE))
+	$(PYTHON) -m pytest -q -m gpu $(ALONE)
 
 lint: $(DEV)/installed
 	$(DEV)/bin/ruff check .
@@ -19,14 +27,13 @@ lint: $(DEV)/installed
 	$(DEV)/bin/mypy
 	$(DEV)/bin/lint-imports
 
-# Every figure in the docs. It needs a GPU, and BENCH_PYTHON needs torch, Triton, CuPy, JAX and transformers.
+# Every figure in the docs. It needs a GPU, and PYTHON needs torch, Triton, CuPy, JAX and transformers.
 # SPACES is a directory of recorded search spaces; docs/tune.md says where they come from.
-BENCH_PYTHON ?= $(PYTHON)
 BENCHMARKS := timers pointwise timeline counters tuner training serving
 bench:
-	PYTHONPATH=src $(BENCH_PYTHON) -m kgauge bench examples/swiglu.py
-	set -e; for name in $(BENCHMARKS); do PYTHONPATH=src $(BENCH_PYTHON) benchmarks/$$name.py; done
-	$(if $(SPACES),PYTHONPATH=src $(BENCH_PYTHON) benchmarks/search.py $(SPACES),@echo "Set SPACES for the search figures.")
+	PYTHONPATH=src $(PYTHON) -m kgauge bench examples/swiglu.py
+	set -e; for name in $(BENCHMARKS); do PYTHONPATH=src $(PYTHON) benchmarks/$$name.py; done
+	$(if $(SPACES),PYTHONPATH=src $(PYTHON) benchmarks/search.py $(SPACES),@echo "Set SPACES for the search figures.")
 
 $(DEMO)/installed: pyproject.toml
 	$(PYTHON) -m venv $(DEMO)

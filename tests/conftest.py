@@ -23,6 +23,11 @@ def pytest_configure(config):
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("needs a CUDA build of torch")
+
+
 def pytest_collection_modifyitems(items):
     if not driver.is_installed():
         for item in items:
