@@ -17,6 +17,7 @@ from kgauge.errors import DeviceError
 from kgauge.runtime.sim.platform import SimPlatform
 
 FLOOR_US, EVENT_US, GRAPH_US, COLD_US = 0.9, 1.2, 3.0, 4.0
+OVERLAP_US = 0.8
 SIDE = 7
 
 
@@ -34,6 +35,7 @@ class ScriptedGpu(SimPlatform):
         self.log, self.timeouts = [], 0
         self._queue, self._captured, self._events = collections.deque(), None, []
         self._free_ns, self._skew_ns, self._cold = 0, 0, False
+        self._previous = None
         self.context = SimpleNamespace(call=lambda doing, function, *args: function(*args)[1])
         self.api = SimpleNamespace(
             cuEventCreate=lambda flags: (0, SimpleNamespace()),
@@ -42,7 +44,7 @@ class ScriptedGpu(SimPlatform):
         )
 
     def run(self, us, stream=0, name="work"):
-        """Queue a kernel. It takes COLD_US longer if L2 has just been emptied."""
+        """Queue a kernel. It takes COLD_US longer after a flush. One named "dependent" starts early."""
         if stream == SIDE:
             start = self._now()
             self.log.append((name, start, start + round(1e3 * (us + FLOOR_US)), SIDE))
@@ -110,6 +112,8 @@ class ScriptedGpu(SimPlatform):
         while self._queue:
             name, words, submitted_ns = self._queue[0]
             start, length = max(self._free_ns, submitted_ns), 1e3 * FLOOR_US
+            if name == "dependent" and self._previous not in ("event", "graph"):
+                start -= round(1e3 * OVERLAP_US)
             if name == "kg_timer_gate":
                 opened, timed_out, ticket, timeout_ns = words
                 if word(opened).value >= ticket:
@@ -131,6 +135,6 @@ class ScriptedGpu(SimPlatform):
             elif not name.startswith("kg_timer_"):
                 length, self._cold = length + words[0] + 1e3 * COLD_US * self._cold, False
             self._queue.popleft()
-            self._free_ns = start + round(length)
+            self._free_ns, self._previous = start + round(length), name
             if name not in ("event", "graph"):
                 self.log.append((name, start, self._free_ns, 0))

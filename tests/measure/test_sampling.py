@@ -48,6 +48,24 @@ def test_a_slow_host_is_host_time_and_not_device_time(scripted, mappable):
     assert any(name == "kg_timer_delay" for name, *_ in scripted.log) != mappable
 
 
+@pytest.mark.parametrize("timer", BRACKETS)
+def test_a_dependent_launch_cannot_overlap_the_bracket(scripted, timer):
+    m = kg.bench(scripted.run, (10, 0, "dependent"), timer=timer, cache="warm")
+    assert m.median_us == pytest.approx(10 + FLOOR_US, abs=0.01)
+
+
+def test_work_is_queued_only_once_the_flush_has_finished(scripted):
+    flush_was_over = []
+
+    def work():
+        ends = [end for name, _, end, _ in scripted.log if name == "kg_timer_flush_read"]
+        flush_was_over.extend(end <= scripted._now() for end in ends[-1:])
+        scripted.run(5000)
+
+    kg.bench(work)
+    assert len(flush_was_over) > 6 and all(flush_was_over)
+
+
 def test_a_callable_that_synchronises_goes_on_ungated(scripted):
     m = kg.bench(lambda: (scripted.run(500), scripted.synchronize()), cache="warm")
     assert "synchronizes" in codes(m)

@@ -65,7 +65,7 @@ class CuptiTimer(Timer):
         with activity.record(_WHO, transfers=True) as self._recording:
             yield
 
-    def prepare(self, stream: int) -> None:
+    def prepare(self, slot: int, stream: int) -> None:
         self.platform.synchronize()
         self._mark(stream, 0)
         self.platform.synchronize(stream)
@@ -73,7 +73,7 @@ class CuptiTimer(Timer):
     def finish(self, slot: int, stream: int, result: Any) -> None:
         self._dispatched_later[slot] = dispatches_later(result)
         settle(result)
-        self.prepare(stream)
+        self.prepare(slot, stream)
 
     def read(self, count: int, stream: int) -> list[Reading]:
         records = _records(self._recording.take())

@@ -36,7 +36,7 @@ extern "C" __global__ void kg_timer_gate(Gate gate) {
     }
   }
   // The host opens the gate right after its last launch, which the GPU has yet to fetch.
-  spin(5000);
+  spin(15000);
 }
 
 extern "C" __global__ void kg_timer_flush_write(Region region) {

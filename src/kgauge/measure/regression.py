@@ -9,8 +9,8 @@ from kgauge.measure.results import Results, Row, by_key
 from kgauge.stats.runs import Ratio, has_repeats, time_ratio
 
 DEFAULT_NOISE = 0.02
-# Each process calibrates its brackets anew, and two calibrations differ by about this much.
-CALIBRATION_NOISE_US = 0.1
+# Each process calibrates its brackets anew, and two calibrations differ by up to this much.
+CALIBRATION_NOISE_US = 0.3
 _FALSE_ALARMS = 0.05  # shared among the rows
 FAILING = ("regressed", "broken")
 DOUBTFUL = ("unclear", "only old", "only new")

@@ -136,7 +136,7 @@ class Rig:
 
 def _bracket(job: Job, timer: Timer, gate: Gate | None, slot: int, stream: int) -> float | None:
     """The host's time for the work, or None if the sample is void."""
-    timer.prepare(stream)
+    timer.prepare(slot, stream)
     try:
         if gate:
             gate.close(stream, job.host_ns, job.leaks_in_a_row)

@@ -67,10 +67,10 @@ def run_rounds(fn: Callable[..., Any], case: Case, count: int, platform: Platfor
         else:
             run = functools.partial(worker._run, fn, tuple(case.args), dict(case.kwargs))
         points, moments = [read_clocks(platform)], []
-        for _ in range(count):
+        for _ in range(count + 1):  # the first is slow, being the first to go this way
             if case.setup:
                 case.setup()
                 platform.synchronize()
             moments.append(run())
         clock = ClockMap.fit([*points, read_clocks(platform)])
-    return Rounds([round_of(each, clock) for each in moments], clock.error_ns / 1e3, seen)
+    return Rounds([round_of(each, clock) for each in moments[1:]], clock.error_ns / 1e3, seen)

@@ -1,6 +1,7 @@
 """Draws samples from several callables in turn, so that drift falls on all of them alike."""
 
 import functools
+import itertools
 import random
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -23,7 +24,6 @@ from kgauge.runtime.platform import Platform
 from kgauge.runtime.selection import default_platform
 
 _QUEUE_LAUNCHES = 512  # the host blocks once about a thousand launches wait on a stream
-_BRACKET_LAUNCHES = 6
 _MAX_FRUITLESS_PASSES = 8
 _SIM_COPIES = 4
 
@@ -192,19 +192,10 @@ def _lacks(entry: Entry, count: int) -> bool:
 
 
 def _batches(order: Iterator[Entry]) -> Iterator[list[Entry]]:
-    """Runs of samples that share a timer, and fit its slots and the launch queue."""
-    batch: list[Entry] = []
-    queued = 0
-    for entry in order:
-        launches = 1 if entry.graph_by is not None else (entry.seen.launches or 1) * entry.calls_per_sample
-        cost = launches * (1 + entry.job.rewarm) + _BRACKET_LAUNCHES
-        if batch and (len(batch) == SLOTS or queued + cost > _QUEUE_LAUNCHES or entry.timer != batch[0].timer):
-            yield batch
-            batch, queued = [], 0
-        batch.append(entry)
-        queued += cost
-    if batch:
-        yield batch
+    """Runs of samples that share a timer and fit its slots."""
+    for _, run in itertools.groupby(order, lambda entry: entry.timer):
+        entries = list(run)
+        yield from (entries[start : start + SLOTS] for start in range(0, len(entries), SLOTS))
 
 
 def _sustain(jobs: Sequence[Job], seconds: float, platform: Platform) -> None:

@@ -39,8 +39,15 @@ class Timer(abc.ABC):
         """Surrounds all the samples of a batch, and their reading."""
         return contextlib.nullcontext()
 
-    def prepare(self, stream: int) -> None:  # noqa: B027
-        """May synchronise."""
+    def prepare(self, slot: int, stream: int) -> None:
+        """Leave the stream idle, so that every bracket meets the state that the calibration met.
+
+        Launches that are queued while a flush still runs are evicted by it, and cost up to 1.5 µs more.
+        The bracket is rehearsed, since the flush has evicted its own code and memory too.
+        """
+        self.start(slot, stream)
+        self.stop(slot, stream)
+        self.platform.synchronize(stream)
 
     def start(self, slot: int, stream: int) -> None:  # noqa: B027
         """Must not synchronise in a gated timer."""
@@ -56,26 +63,33 @@ class Timer(abc.ABC):
         """The first `count` slots. The device is idle."""
 
 
+class Event:
+    def __init__(self, platform: Platform) -> None:
+        cuda = cast(CudaPlatform, platform)
+        self._api, self._call = cuda.api, cuda.context.call
+        self._handle = self._call("create an event", self._api.cuEventCreate, 0)
+
+    def record(self, stream: int) -> None:
+        if self._api.cuEventRecord(self._handle, stream)[0]:  # perhaps for want of a context
+            self._call("record an event", self._api.cuEventRecord, self._handle, stream)
+
+    def us_until(self, later: "Event") -> float:
+        return 1e3 * float(self._call("read events", self._api.cuEventElapsedTime, self._handle, later._handle))
+
+
 class EventTimer(Timer):
     def __init__(self, platform: Platform) -> None:
         super().__init__(platform)
-        cuda = cast(CudaPlatform, platform)
-        self._api, self._call = cuda.api, cuda.context.call
-        self._events = [self._call("create an event", self._api.cuEventCreate, 0) for _ in range(2 * SLOTS)]
+        self._pairs = [(Event(platform), Event(platform)) for _ in range(SLOTS)]
 
     def start(self, slot: int, stream: int) -> None:
-        self._record(self._events[2 * slot], stream)
+        self._pairs[slot][0].record(stream)
 
     def stop(self, slot: int, stream: int) -> None:
-        self._record(self._events[2 * slot + 1], stream)
+        self._pairs[slot][1].record(stream)
 
     def read(self, count: int, stream: int) -> list[Reading]:
-        pairs = (self._events[2 * slot : 2 * slot + 2] for slot in range(count))
-        return [Reading(1e3 * self._call("read events", self._api.cuEventElapsedTime, *pair)) for pair in pairs]
-
-    def _record(self, event: Any, stream: int) -> None:
-        if self._api.cuEventRecord(event, stream)[0]:  # perhaps for want of a context
-            self._call("record an event", self._api.cuEventRecord, event, stream)
+        return [Reading(first.us_until(second)) for first, second in self._pairs[:count]]
 
 
 class GlobalTimer(Timer):
@@ -84,9 +98,13 @@ class GlobalTimer(Timer):
     def __init__(self, platform: Platform) -> None:
         super().__init__(platform)
         self._stamp, self._words = kernels_on(platform).stamp, Words(platform, 2 * SLOTS)
+        # Right behind the stamp, a dependent launch would skip over 1 µs of the bias. An event, never read, parts them.
+        self._fence = Event(platform) if platform.name == "cuda" else None
 
     def start(self, slot: int, stream: int) -> None:
         self._stamp(stream, self._words.address(2 * slot))
+        if self._fence:
+            self._fence.record(stream)
 
     def stop(self, slot: int, stream: int) -> None:
         self._stamp(stream, self._words.address(2 * slot + 1))
@@ -106,7 +124,7 @@ class HostTimer(Timer):
         super().__init__(platform)
         self._started_ns, self._elapsed_ns = 0, [0] * SLOTS
 
-    def prepare(self, stream: int) -> None:
+    def prepare(self, slot: int, stream: int) -> None:
         self.platform.synchronize()
 
     def start(self, slot: int, stream: int) -> None:
