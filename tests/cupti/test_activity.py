@@ -63,6 +63,18 @@ def test_records_become_columns_and_untimed_or_dropped_ones_are_counted():
     assert (len(activity.collect()), ours.kg_forget_lent()) == (0, 0)
 
 
+def test_only_a_buffer_that_was_lent_before_a_flush_counts_as_taken():
+    ours, size = activity.callbacks(), ctypes.c_size_t()
+    before, during = ctypes.c_void_p(), ctypes.c_void_p()
+    ours.kg_buffer_requested(ctypes.byref(before), ctypes.byref(size), ctypes.byref(ctypes.c_size_t()))
+    ours.kg_recall_lent()
+    ours.kg_buffer_requested(ctypes.byref(during), ctypes.byref(size), ctypes.byref(ctypes.c_size_t()))
+    assert ours.kg_forget_lent() == 1
+    ours.kg_recall_lent()
+    ours.kg_buffer_completed(None, 0, during, size, ctypes.c_size_t(0))
+    assert ours.kg_forget_lent() == 0
+
+
 @pytest.mark.parametrize("symbol", ["f", "i", "_Znot mangled"])
 def test_a_name_that_is_not_mangled_stays_as_it_is(symbol):
     assert activity_rows.demangle(symbol) == symbol

@@ -1,6 +1,7 @@
 """The decoder, on buffers that are built here from the documented layout, and on ones that a GPU wrote."""
 
 import struct
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -104,3 +105,22 @@ def test_a_chosen_layout_is_bounded_and_spans_the_grid(blocks, warps, max_bytes)
 def test_an_sm_is_busy_while_it_has_any_warp():
     sm, entry, leave = np.array([[5, 0, 10], [5, 5, 20], [5, 6, 7], [5, 30, 35], [9, 2, 4]]).T
     assert busy_ns_by_sm(sm, entry + 10**15, leave + 10**15).tolist() == [25, 2]
+
+
+@pytest.mark.parametrize("clock", ["cycle", "realtime"])
+def test_a_gpus_buffer_reads_what_the_kernel_measured(clock):
+    recorded = np.load(RECORDED)
+    d = decode(recorded[clock])
+    names = np.array([d.name(scope) for scope in d.scope.tolist()])
+    assert Counter(names.tolist()) == {"all": 6, "spinning": 24, "done": 6}
+    assert [d.name(role - 1) for role in d.warps["role"].tolist()] == ["producer", "consumer"] * 3
+    np.testing.assert_allclose(d.duration_ns[names == "spinning"], recorded[f"{clock}_measured_ns"], rtol=0.01)
+    assert (d.ns_per_tick < 0.8).all() == (clock == "cycle")
+
+
+def test_a_gpus_overflowed_buffer_shows_no_false_slice():
+    recorded = np.load(RECORDED)
+    d = decode(recorded["overflow"])
+    # Names take 5 of the 11 slots. The rest hold the start of "all", two spins, and the start of a third.
+    assert ({d.name(scope) for scope in d.scope.tolist()}, d.lost) == ({"spinning"}, 6 * (12 - 6))
+    np.testing.assert_allclose(d.duration_ns, recorded["overflow_measured_ns"].reshape(6, 4)[:, :2].ravel(), rtol=0.01)

@@ -8,6 +8,8 @@ import pytest
 
 import kgauge as kg
 
+from processes import run_python
+
 pytestmark = pytest.mark.gpu
 SPIN = kg.Kernel(
     """#include <kgauge/ptx.cuh>
@@ -59,7 +61,7 @@ def test_a_graphs_kernels_appear_linked_to_its_launch(tmp_path):
     assert sum(event.get("cat") == "graph" for event in events) == 1
 
 
-def test_torch_profiler_before_after_and_during():
+def test_torch_profiler_before_after_and_around():
     import torch
 
     def profile():
@@ -78,13 +80,25 @@ def test_torch_profiler_before_after_and_during():
                 SPIN.launch(1, 1, 100_000)
         assert (t.summary()["wait<int>"].min_us, t.notes) == (pytest.approx(101, abs=3), ())
         assert len(rows(t, name="cuLaunchKernelEx")) == 5
-    with pytest.raises(kg.CuptiError, match="Another profiler"), kg.trace() as t, kg.zone("kept"), profile():
-        SPIN.launch(1, 1, 1000)
-        torch.cuda.synchronize()
-    assert t.summary()["kept"].count == 1
-    with kg.trace() as t:
-        SPIN.launch(1, 1, 1000)
-    assert t.summary()["wait<int>"].count == 1
+
+
+TAKEN_OVER = """
+import torch, kgauge as kg
+x = torch.ones(8, device="cuda")
+try:
+    with kg.trace() as t, kg.zone("kept"), torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]):
+        x.add_(1).cpu()
+except kg.CuptiError as error:
+    print(str(error)[:16], list(t.summary()))
+with kg.trace() as t:
+    x.add_(1)
+print(t.activity()["kind"].tolist())
+"""
+
+
+def test_a_torch_profiler_that_starts_inside_a_trace_is_an_error_and_the_next_trace_works():
+    done = run_python("-c", TAKEN_OVER, timeout=60)
+    assert done.stdout.splitlines() == ["Another profiler ['kept']", "['call', 'kernel']"], done.stderr
 
 
 def test_without_cupti_zones_and_scopes_remain(monkeypatch):

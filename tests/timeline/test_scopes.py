@@ -112,7 +112,7 @@ def test_threads_that_return_early_and_lanes_that_leave_a_loop(zeros):
 
 
 def test_a_kernel_that_fills_shared_memory_still_records(zeros):
-    full = kernel('extern __shared__ char all[]; KG_TRACE_KERNEL(); KG_SCOPE("s"); all[0] = 7; *x = all[0];')
+    full = kernel('extern __shared__ char bytes[]; KG_TRACE_KERNEL(); KG_SCOPE("s"); *bytes = 7; *x = *bytes;')
     x = zeros(1)
     from kgauge.runtime.selection import default_platform
 

@@ -2,7 +2,6 @@
 #include <cupti_activity.h>
 #include <pthread.h>
 #include <stdlib.h>
-#include <string.h>
 #include <time.h>
 
 enum { BUFFER_BYTES = 1 << 20, MAX_BUFFERS = 1024, MAX_ROWS = 1 << 22 };
@@ -19,6 +18,7 @@ static CUptiResult (*next_record)(uint8_t*, size_t, CUpti_Activity**);
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static uint8_t* lent[MAX_BUFFERS];
+static char recalled[MAX_BUFFERS];
 static Row* rows;
 static size_t count, capacity, dropped;
 
@@ -97,6 +97,7 @@ void kg_buffer_completed(CUcontext context, uint32_t stream, uint8_t* buffer, si
     while (used && next_record(buffer, used, &record) == CUPTI_SUCCESS) keep(record);
     free(buffer);
     *slot = NULL;
+    recalled[slot - lent] = 0;
   }
   pthread_mutex_unlock(&lock);
 }
@@ -115,12 +116,24 @@ Row* kg_take(size_t counts[2]) {
 
 void kg_free(Row* taken) { free(taken); }
 
-// After a forced flush, a buffer that is still out has gone to another client. Forgets such buffers, and counts them.
+// Before a flush: notes which buffers it must bring back. Other threads may borrow more while it runs.
+void kg_recall_lent(void) {
+  pthread_mutex_lock(&lock);
+  for (int i = 0; i < MAX_BUFFERS; i++) recalled[i] = lent[i] != NULL;
+  pthread_mutex_unlock(&lock);
+}
+
+// After a forced flush, a recalled buffer that is still out has gone to another client.
+// Forgets such buffers, and counts them.
 int kg_forget_lent(void) {
   pthread_mutex_lock(&lock);
   int missing = 0;
-  for (int i = 0; i < MAX_BUFFERS; i++) missing += lent[i] != NULL;
-  memset(lent, 0, sizeof lent);
+  for (int i = 0; i < MAX_BUFFERS; i++) {
+    if (!recalled[i]) continue;
+    missing++;
+    lent[i] = NULL;
+    recalled[i] = 0;
+  }
   pthread_mutex_unlock(&lock);
   return missing;
 }

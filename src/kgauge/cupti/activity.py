@@ -15,11 +15,20 @@ from kgauge.cupti.activity_rows import Activity as Activity
 from kgauge.errors import CuptiError
 from kgauge.runtime import native
 from kgauge.runtime.cache import Artifact, cache_key, cached
+from kgauge.runtime.cuda import driver
 
-_MEMCPY, _MEMSET, _CONCURRENT_KERNEL, _PEER_COPY = 1, 2, 10, 22  # CUpti_ActivityKind
+_MEMCPY, _MEMSET, _DRIVER_CALLS, _RUNTIME_CALLS, _CONCURRENT_KERNEL, _PEER_COPY = (
+    1,
+    2,
+    4,
+    5,
+    10,
+    22,
+)  # CUpti_ActivityKind
 _DRIVER, _RUNTIME = 1, 2  # CUpti_CallbackDomain
 _FORCED_FLUSH = _SYSTEM_THREAD_IDS = 1
 _MAX_CALLBACK_ID = 1200
+_OTHER_CALL = "another CUDA call"
 # Tracing every call would slow the host, and bury these among calls such as cudaGetDevice.
 _WANTED_CALLS = re.compile(
     r"cu(da)?(Launch(Cooperative)?Kernel|GraphLaunch|Memcpy|Memset|(Ctx|Device|Stream|Event)Synchronize"
@@ -59,7 +68,7 @@ def _name_of(kind: int, label: int) -> str:
     if kind == activity_rows.KERNEL:
         return activity_rows.demangle(ctypes.string_at(label).decode(errors="replace")) if label else "kernel"
     if kind == activity_rows.CALL:
-        return _traced_calls().get((label >> 32, label & 0xFFFFFFFF), "CUDA call")
+        return _traced_calls().get((label >> 32, label & 0xFFFFFFFF), _OTHER_CALL)
     return activity_rows.copy_name(label) if kind == activity_rows.COPY else "Memset"
 
 
@@ -71,7 +80,8 @@ def collect(dropped: int = 0) -> Activity:
         raw = np.frombuffer(ctypes.string_at(address, counts[0] * ROW.itemsize) if address else b"", ROW)
     finally:
         callbacks().kg_free(ctypes.c_void_p(address))
-    return activity_rows.from_raw(raw, dropped + counts[1], _name_of)
+    found = activity_rows.from_raw(raw, dropped + counts[1], _name_of)
+    return found.where(found["label"] != found.labels.index(_OTHER_CALL)) if _OTHER_CALL in found.labels else found
 
 
 class Recording:
@@ -83,6 +93,7 @@ class Recording:
     def take(self) -> Activity:
         """What was recorded since the start, or since the last `take`."""
         cupti, dropped = library.load(), ctypes.c_size_t()
+        callbacks().kg_recall_lent()
         library.check(cupti.cuptiActivityFlushAll(_FORCED_FLUSH), "flush CUPTI's records")
         if callbacks().kg_forget_lent() or holder.torch_profiler_is_running():
             raise CuptiError(
@@ -105,23 +116,38 @@ def record(who: str, *, transfers: bool = False, calls: bool = False) -> Iterato
         library.check(status, "register for CUPTI's records")
         undo.callback(_discard)
         if calls:
-            _enable_calls(cupti, undo)
+            _use_system_thread_ids(cupti, undo)
         for kind in (_CONCURRENT_KERNEL, _MEMCPY, _MEMSET, _PEER_COPY) if transfers else (_CONCURRENT_KERNEL,):
-            library.check(cupti.cuptiActivityEnable(kind), "record GPU activity")
-            undo.callback(_unless_taken_over, cupti.cuptiActivityDisable, kind)
+            _enable(cupti, kind, undo)
+        if calls:
+            _enable_calls(cupti, recording, undo)
         yield recording
         recording.activity = recording.take()
 
 
-def _enable_calls(cupti: ctypes.CDLL, undo: contextlib.ExitStack) -> None:
+def _enable(cupti: ctypes.CDLL, kind: int, undo: contextlib.ExitStack) -> None:
+    library.check(cupti.cuptiActivityEnable(kind), "record GPU activity")
+    undo.callback(_unless_taken_over, cupti.cuptiActivityDisable, kind)
+
+
+def _use_system_thread_ids(cupti: ctypes.CDLL, undo: contextlib.ExitStack) -> None:
     before = ctypes.c_int()
     cupti.cuptiGetThreadIdType(ctypes.byref(before))
     library.check(cupti.cuptiSetThreadIdType(_SYSTEM_THREAD_IDS), "choose CUPTI's thread ids")
     undo.callback(_unless_taken_over, cupti.cuptiSetThreadIdType, before)
+
+
+def _enable_calls(cupti: ctypes.CDLL, recording: Recording, undo: contextlib.ExitStack) -> None:
+    """After the kinds of activity: calls that are chosen before the first kind give no records."""
     for domain, callback_id in _traced_calls():
         switch = cupti.cuptiActivityEnableDriverApi if domain == _DRIVER else cupti.cuptiActivityEnableRuntimeApi
         if switch(callback_id, 1) == 0:  # the list of names also holds calls that CUDA has retired
             undo.callback(_unless_taken_over, switch, callback_id, 0)
+    # A call that does nothing shows whether the choice took. If not, record every call, which is slower.
+    driver.library().cuMemFree_v2(ctypes.c_uint64(0))  # type: ignore[union-attr]
+    if not (recording.take()["kind"] == activity_rows.CALL).any():
+        for kind in (_DRIVER_CALLS, _RUNTIME_CALLS):
+            _enable(cupti, kind, undo)
 
 
 def _unless_taken_over(function: "ctypes._NamedFuncPointer", *args: object) -> None:
@@ -132,6 +158,7 @@ def _unless_taken_over(function: "ctypes._NamedFuncPointer", *args: object) -> N
 
 def _discard() -> None:
     """Leave nothing for the next client to find."""
+    callbacks().kg_recall_lent()
     _unless_taken_over(library.load().cuptiActivityFlushAll, _FORCED_FLUSH)
     callbacks().kg_forget_lent()
     callbacks().kg_free(ctypes.c_void_p(callbacks().kg_take((ctypes.c_size_t * 2)())))

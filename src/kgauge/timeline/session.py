@@ -127,7 +127,8 @@ class Session:
             with self._noting_failure():
                 try:
                     if gpus:
-                        gpu_activity.wait_for_gpus()
+                        with self._zones.own_work("wait for the GPU"):
+                            gpu_activity.wait_for_gpus()
                 finally:
                     self.disable_metrics()
                 with self._zones.own_work("read the clocks"):
