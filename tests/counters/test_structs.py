@@ -17,10 +17,11 @@ def compile_claims(claims):
 
 
 def test_every_struct_has_the_layout_of_cuptis_headers():
-    claims = []
+    # Releases after 13.0 append fields, and CUPTI reads only as many as structSize covers.
+    claims, fits = [], "==" if library.version() < 130100 else ">="
     for call in CALLS:
         name = call.__name__
-        claims += [f"sizeof({name}) == {ctypes.sizeof(call)}", f"{name}_STRUCT_SIZE == {call().structSize}"]
+        claims += [f"sizeof({name}) {fits} {ctypes.sizeof(call)}", f"{name}_STRUCT_SIZE {fits} {call().structSize}"]
         claims.append(f"sizeof({call.function_name}(({name}*)0)) == sizeof(int)")
         for field, _ in call._fields_:
             place = getattr(call, field)

@@ -105,7 +105,7 @@ class Catalog:
         return self._host.sub_metrics(base, self._kinds[base])
 
     def _describe(self, base: str) -> Metric:
-        found = self._host.properties(base)
+        found = self._host.properties(base, self._kinds[base])
         return Metric(base, self._kinds[base], found.unit, found.description, tuple(self._sub_metrics(base)))
 
 

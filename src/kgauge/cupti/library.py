@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import re
 from pathlib import Path
 
 from kgauge.errors import CuptiError, SetupError
@@ -47,7 +48,12 @@ def check(status: int, doing: str) -> None:
 def version() -> int:
     """CUPTI_API_VERSION of the loaded copy: 24 is CUDA 12.6, 27 is 12.9, and 130001 is 13.0 update 1."""
     number = ctypes.c_uint32()
-    check(load().cuptiGetVersion(ctypes.byref(number)), "read CUPTI's version")
+    status = load().cuptiGetVersion(ctypes.byref(number))
+    if status:  # CUPTI 13.5 answers nothing without a driver
+        header = Path(_path()).parent.parent / "include" / "cupti_version.h"
+        if header.is_file() and (found := re.search(r"#define CUPTI_API_VERSION (\d+)", header.read_text())):
+            return int(found[1])
+    check(status, "read CUPTI's version")
     return number.value
 
 

@@ -10,6 +10,8 @@ from kgauge.cupti import profiler_calls as calls
 from kgauge.errors import InputError
 
 KINDS = ("counter", "ratio", "throughput")  # in the order of CUpti_MetricType
+# CUPTI 12.6 answers only to a full name. These sub-metrics leave a metric's unit as it is.
+_PLAIN = {"counter": ".sum", "ratio": ".ratio", "throughput": ".avg.pct_of_peak_sustained_elapsed"}
 
 
 class Properties(NamedTuple):
@@ -40,11 +42,13 @@ class Host:
         return list(dict.fromkeys(name.decode() for name in found.ppMetricNames[: found.numMetrics]))
 
     def sub_metrics(self, base: str, kind: str) -> list[str]:
-        query = calls.GetSubMetrics(pHostObject=self.handle, metricType=KINDS.index(kind), pMetricName=base.encode())
-        return [name.decode() for name in query.run().ppSubMetrics[: query.numOfSubmetrics]]
+        name = (base + _PLAIN[kind]).encode()
+        query = calls.GetSubMetrics(pHostObject=self.handle, metricType=KINDS.index(kind), pMetricName=name)
+        return [sub.decode() for sub in query.run().ppSubMetrics[: query.numOfSubmetrics]]
 
-    def properties(self, metric: str) -> Properties:
-        found = calls.GetMetricProperties(pHostObject=self.handle, pMetricName=metric.encode()).run()
+    def properties(self, base: str, kind: str) -> Properties:
+        name = (base + _PLAIN[kind]).encode()
+        found = calls.GetMetricProperties(pHostObject=self.handle, pMetricName=name).run()
         return Properties(*((text or b"").decode() for text in (found.pDescription, found.pHwUnit, found.pDimUnit)))
 
 
