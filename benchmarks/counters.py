@@ -16,6 +16,7 @@ from targets import target
 import kgauge as kg
 from kgauge.counters.overview import DRAM_READ, INSTRUCTIONS, OVERVIEW, label
 from kgauge.measure.benchmark_file import load_points
+from kgauge.measure.rig import Flusher
 from kgauge.runtime.selection import default_platform
 
 SOURCE = """
@@ -31,6 +32,12 @@ extern "C" __global__ void chase(float* x) {
 }
 """
 COPY, CHASE = kg.Kernel(SOURCE, "copy"), kg.Kernel(SOURCE, "chase")
+# Only the first is kgauge's own cache control: the same flush, then one pass. It starts a process for each pass.
+NCU_CACHE = {
+    "evicted": "--cache-control none --replay-mode application",
+    "warm": "--cache-control none",
+    "invalidated": "--cache-control all",
+}
 VERDICTS = {"large_copy": "memory", "large_matmul": "compute", "one_block": "latency", "tiny_launches": "launches"}
 
 
@@ -63,40 +70,40 @@ def compared_calls():
     return {name: (next(iter(case._named().values())), case.args) for name, case in cases.items()}
 
 
-def run_under_ncu():
+def run_under_ncu(cache):
+    flush = Flusher(default_platform())
     for fn, args in compared_calls().values():
         fn(*args)
+        if cache == "evicted":
+            flush(0)
         torch.cuda.synchronize()
         with torch.cuda.profiler.profile():
             fn(*args)
             torch.cuda.synchronize()
 
 
-def ask_ncu(cache_control):
+def ask_ncu(cache, metrics):
     """Its values for each kernel in turn, and how long it took."""
-    command = ["ncu", "--clock-control", "none", "--cache-control", cache_control, "--profile-from-start", "off"]
-    command += ["--csv", "--print-units", "base", "--metrics", ",".join(OVERVIEW)]
+    command = ["ncu", "--clock-control", "none", *NCU_CACHE[cache].split(), "--profile-from-start", "off", "--csv"]
+    command += ["--print-units", "base", "--metrics", ",".join(metrics), sys.executable, __file__, "--under-ncu", cache]
     started = time.perf_counter()
-    done = subprocess.run(
-        [*command, sys.executable, __file__, "--under-ncu"], capture_output=True, text=True, check=True
-    )
+    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     kernels = {}
-    for row in csv.DictReader(line for line in done.stdout.splitlines() if line.startswith('"')):
+    for row in csv.DictReader(line for line in output.splitlines() if line.startswith('"')):
         kernels.setdefault(row["ID"], {})[row["Metric Name"]] = float(row["Metric Value"].replace(",", ""))
     return list(kernels.values()), time.perf_counter() - started
 
 
-def against_ncu():
+def against_ncu(caches=tuple(NCU_CACHE), metrics=OVERVIEW):
     if not shutil.which("ncu"):
         return target("within 3 points of ncu", "ncu is not on PATH", False)
-    # Only the first pair is the same control: ncu invalidates every cache, where kgauge evicts L2.
-    for cache, control in (("warm", "none"), ("cold", "all")):
-        theirs, seconds = ask_ncu(control)
-        print(f"ncu --cache-control {control} took {seconds:.1f} s for three kernels, its process's start included")
+    for cache in caches:
+        theirs, seconds = ask_ncu(cache, metrics)
+        print(f"ncu {NCU_CACHE[cache]} took {seconds:.1f} s for three kernels, its processes' starts included")
         for (name, (fn, args)), expected in zip(compared_calls().items(), theirs, strict=True):
-            ours = kg.count(fn, args, cache=cache)[0].values
-            print(f"      {name}, kgauge/ncu:", *(f"{ours[m]:.2f}/{expected[m]:.2f}" for m in OVERVIEW))
-            gap, metric = max((abs(ours[m] - expected[m]), m) for m in OVERVIEW if m != INSTRUCTIONS)
+            ours = kg.count(fn, args, metrics=metrics, cache="warm" if cache == "warm" else "cold")[0].values
+            print(f"      {name}, kgauge/ncu:", *(f"{ours[m]:.2f}/{expected[m]:.2f}" for m in metrics))
+            gap, metric = max((abs(ours[m] - expected[m]), m) for m in metrics if m != INSTRUCTIONS)
             target(f"{name}, {cache}: within 3 points of ncu", f"{gap:.2f} at worst, in {label(metric)}", gap <= 3)
 
 
@@ -138,8 +145,8 @@ def verdicts():
 
 
 if __name__ == "__main__":
-    if sys.argv[1:] == ["--under-ncu"]:
-        run_under_ncu()
+    if sys.argv[1:2] == ["--under-ncu"]:
+        run_under_ncu(sys.argv[2])
     else:
         print(default_platform().description)
         for part in (against_ncu, bytes_and_speed, live_mode, verdicts):

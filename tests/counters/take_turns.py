@@ -41,7 +41,7 @@ def graphs():
         with kg.trace(metrics="live", ranges=ranges) as t:
             mixed()
         found[ranges] = [each.kind for each in t.counters()]
-        found[f"traced in {ranges} mode"] = sum(row.count for row in t.summary().values() if row.kind == "kernel")
+        found[f"traced in {ranges} mode"] = sum(row.count for name, row in t.summary().items() if "elementwise" in name)
     return found | {"runs": tally.item(), "count": [each.kind for each in kg.count(mixed, metrics=[DRAM_READ])]}
 
 
