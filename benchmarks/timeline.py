@@ -203,8 +203,11 @@ def transformer():
     for _ in range(3):
         with kg.trace() as t:
             ours_us.append(forward_us())
+    for _ in range(3):  # last, since it leaves all later launches slower
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
             theirs_us.append(forward_us())
+    with kg.trace():
+        afterwards_us = forward_us()
     ours = Counter({name: entry.count for name, entry in t.summary().items() if entry.kind == "kernel"})
     on_gpu = [event.name for event in profile.events() if event.device_type.name == "CUDA"]
     theirs = Counter(name for name in on_gpu if not name.startswith(("Memcpy", "Memset")))
@@ -213,6 +216,7 @@ def transformer():
     ours_us, theirs_us = statistics.median(ours_us), statistics.median(theirs_us)
     figure = f"{ours_us:.0f} µs a pass, against {theirs_us:.0f} µs (CUDA activity only) and {plain_us:.0f} µs untraced"
     target("at no more overhead", figure, ours_us <= theirs_us)
+    print(f"      once torch.profiler has run: {afterwards_us:.0f} µs traced, {forward_us():.0f} µs untraced")
 
 
 def proton_child():

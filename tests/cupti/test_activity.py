@@ -75,6 +75,11 @@ def test_only_a_buffer_that_was_lent_before_a_flush_counts_as_taken():
     assert ours.kg_forget_lent() == 0
 
 
+@pytest.mark.parametrize("symbol", ["cudaLaunchKernel_ptsz_v7000", "__cudaLaunchKernel_v13000"])
+def test_calls_have_the_names_that_users_write(symbol):
+    assert activity_rows.call_name(symbol) == "cudaLaunchKernel"
+
+
 @pytest.mark.parametrize("symbol", ["f", "i", "_Znot mangled"])
 def test_a_name_that_is_not_mangled_stays_as_it_is(symbol):
     assert activity_rows.demangle(symbol) == symbol

@@ -67,7 +67,7 @@ def copy_name(direction: int) -> str:
 
 def call_name(symbol: str) -> str:
     """An API function as users write it: "cudaLaunchKernel" for "cudaLaunchKernel_ptsz_v7000"."""
-    return re.sub(r"(_v\d+|_ptsz|_ptds)+$", "", symbol)
+    return re.sub(r"^_+|(_v\d+|_ptsz|_ptds)+$", "", symbol)
 
 
 @functools.cache
