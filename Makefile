@@ -2,8 +2,10 @@ PYTHON ?= python3
 CUDA ?= cu13
 DEV := .venv
 DEMO := .venv-demo
-# The demo compares against torch, which it needs only where there is a GPU.
-DEMO_TORCH := $(shell nvidia-smi -L >/dev/null 2>&1 && echo torch)
+# The demo needs torch, and the tests CuPy and a CUDA build of JAX, only where there is a GPU.
+HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
+DEMO_TORCH := $(if $(HAS_GPU),torch)
+TEST_GPU_PACKAGES := $(if $(HAS_GPU),cupy-cuda13x "jax[cuda13]")
 
 .PHONY: demo test test-gpu lint bench
 
@@ -42,5 +44,5 @@ $(DEMO)/installed: pyproject.toml
 
 $(DEV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(DEV)
-	$(DEV)/bin/pip install --quiet -c constraints.txt torch==2.13.0 -e ".[cu13,ray,dev]"
+	$(DEV)/bin/pip install --quiet -c constraints.txt torch==2.13.0 -e ".[cu13,ray,dev]" $(TEST_GPU_PACKAGES)
 	touch $@

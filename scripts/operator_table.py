@@ -55,7 +55,7 @@ def names(spellings, *namespaces):
 
 
 def page():
-    spelt_in_torch = [*SPELLINGS, "glu", "logsigmoid", "softsign", "tanhshrink"]
+    spelt_in_torch = [*SPELLINGS, "glu", "logsigmoid", "prelu", "softsign", "tanhshrink"]
     in_torch = names(spelt_in_torch, torch, torch.Tensor, torch.special, torch.nn.functional)
     rows = "".join(map(row, OPERATORS.values()))
     return HEAD + rows + TAIL.format(torch=in_torch, numpy=names(NUMPY_SPELLINGS, np, np.ndarray))

@@ -163,6 +163,7 @@ def test_common_subexpressions_are_shared_and_dead_ones_dropped():
         lambda x: (x * 2).T[1:] - x.t()[-1],
         lambda x: x[2].view(1, -1).expand(3, -1) + x.narrow(0, 1, 3),
         lambda x: x[0].to(x.double()) + 1,
+        lambda x: F.prelu(x[None] - 1, x[:, 0]) + x.new_tensor(2.0) * x.new_ones(()),
         lambda x: F.glu(x).permute(1, 0),
         lambda x: torch.nn.SiLU(inplace=True)(x + 1).mul_(2),
     ],

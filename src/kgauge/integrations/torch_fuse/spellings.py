@@ -179,13 +179,19 @@ SPELLINGS: dict[str, Callable[..., Expr]] = {
 
 def compose(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """The result of a call that torch itself carries out in several steps, rounding each. None for any other."""
-    x = args[0] if args else None
-    if not isinstance(x, Traced):
+    x: Any = args[0] if args else None
+    if not issubclass(type(x), Traced):
         return None
     if name == "softsign":
         return torch.div(x, torch.abs(x) + 1)
     if name == "tanhshrink":
         return x - torch.tanh(x)
+    if name == "prelu" and len(args) == 2:
+        per_channel = args[1].reshape([-1, *[1] * (x.ndim - 2)] if x.ndim else [])
+        return torch.where(x > 0, x, x * per_channel)
+    if name in ("new_zeros", "new_ones", "new_tensor") and len(args) == 2 and not kwargs:
+        value = args[1] if name == "new_tensor" else int(name == "new_ones") if args[1] in ((), []) else None
+        return x._trace.adopt(torch.tensor(value, dtype=x.dtype, device="cpu")) if is_number(value) else None
     if name == "glu":
         first, second = torch.chunk(x, 2, *args[1:] or [kwargs.get("dim", -1)])
         return first * second.sigmoid()
