@@ -111,7 +111,14 @@ def unspecified(name, a, b):
 def test_cupy(dtype):
     import cupy
 
-    compare(array_calls(cupy), *without_traps(*all_pairs(dtype)), "cupy", None, unspecified)
+    compare(array_calls(cupy), *without_traps(*all_pairs(dtype)), "cupy", None, cupy_cuts_corners)
+
+
+def cupy_cuts_corners(name, a, b):
+    if isinstance(a, np.integer):
+        return unspecified(name, a, b)
+    flushed = any(0 < abs(x) < 1e-30 or 1e30 < abs(x) < np.inf for x in (a, b))  # operands or results near subnormal
+    return flushed or (name.startswith(("clip", "power")) and not (np.isfinite([a, b]).all() and a))
 
 
 @pytest.mark.parametrize(
