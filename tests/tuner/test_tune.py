@@ -1,5 +1,8 @@
+import dataclasses
+import gc
 import threading
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -250,6 +253,38 @@ def test_read_only_arguments_cost_no_gpu_memory():
     assert torch.cuda.max_memory_allocated() - before < 1 << 20
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("side_us", [60, 2000])
+def test_work_on_a_side_stream_does_not_win_by_hiding(side_us):
+    kernel, side = kg.Kernel(SCALE, "scale", defines={"FACTOR": 2}), torch.cuda.Stream()
+    waits = {us: kernel.with_defines({"WAIT_US": us}) for us in (20, 30, side_us)}
+
+    def candidate(x, out, how):
+        waits[20 if how == "quick" else 30].launch(1, 32, x, out, 32)
+        if how == "hidden":
+            waits[side_us].launch(1, 32, x, out, 0, stream=side)
+
+    x = torch.ones(32, device="cuda")
+    result = kg.tune(candidate, {"how": ["quick", "hidden"]}, (x, torch.empty_like(x)))
+    assert result.best == {"how": "quick"}
+    assert result.trials[1].median_us > 0.9 * side_us
+
+
+def test_a_leader_that_turns_out_to_use_another_stream_is_raced_again(monkeypatch):
+    from kgauge.measure import sampler
+
+    inspected, inspect = [], sampler.inspect
+
+    def with_a_side_stream(job, *rest):
+        inspected.append(job.work())
+        return dataclasses.replace(inspect(job, *rest), other_streams=inspected[-1] == 2)
+
+    monkeypatch.setattr(sampler, "inspect", with_a_side_stream)
+    monkeypatch.setattr(sampler, "announced", lambda choice: choice._replace(name="host"))
+    result = kg.tune(lambda ms: pause(ms) or ms, {"ms": [0, 2, 9]}, check=False)
+    assert (result.best, inspected) == ({"ms": 0}, [0, 2, 0, 2])
+
+
 def test_builds_run_side_by_side_and_a_late_failure_costs_one_trial():
     meeting = threading.Barrier(2, timeout=30)
 
@@ -319,6 +354,18 @@ def test_an_interrupted_run_resumes_and_leaves_the_arguments_alone():
     result = kg.tune(candidate, {"n": range(20)}, (x, second := Log(None)))
     assert len(result.trials) == 20
     assert len(second.seen) <= 6 + 2  # those that were left, the default and the runner-up
+
+
+def test_no_array_waits_for_the_garbage_collector():
+    x = np.zeros(4)
+    alive = weakref.ref(x)
+    gc.disable()
+    try:
+        kg.tune(lambda x, n: np.add(x, 1, out=x), {"n": [1, 2, 3]}, (x,), reference=lambda x: x + 1)
+        del x
+        assert alive() is None
+    finally:
+        gc.enable()
 
 
 def test_trials_do_not_add_to_a_tensors_history():

@@ -104,8 +104,8 @@ class _Share:
     def draw(self, configs: Sequence[Config], count: int, standing: Standing) -> list[Drawn]:
         return self._inner.draw(configs, count, standing)
 
-    def finish(self, winner: Config) -> Notes:
-        return self._inner.finish(winner)
+    def finish(self, leaders: Sequence[Config]) -> Notes | None:
+        return self._inner.finish(leaders)
 
     def close(self) -> None:
         self._inner.close()

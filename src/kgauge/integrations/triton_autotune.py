@@ -171,7 +171,17 @@ class TritonKernel(TritonLauncher):
         super().build(config, args, kwargs)
         # Python 3.11's parser can raise SystemError when threads share it. The trial then compiles the config.
         with _on_device_of(args, kwargs), contextlib.suppress(SystemError):
-            self.candidate.run(*args, **{**self.options.launch, **kwargs}, warmup=True, **config)
+            self._compile(config, args, kwargs)
+
+    def _compile(self, config: Config, args: Args, kwargs: Kwargs) -> None:
+        self.candidate.run(*args, **{**self.options.launch, **kwargs}, warmup=True, **config)
+
+    def _is_compiled(self, config: Config, args: Args, kwargs: Kwargs) -> bool:
+        with _compiling_through(_Refusing()) as works, contextlib.suppress(_StillCompiling, Exception):
+            if works and not self.options.build:
+                self._compile(config, args, kwargs)
+                return True
+        return False
 
     def build_all(
         self, configs: Sequence[Config], args: Args, kwargs: Kwargs, rehearse: Callable[[Config], None]
@@ -181,7 +191,10 @@ class TritonKernel(TritonLauncher):
             kernel = kernel.fn
         if isinstance(kernel, triton.JITFunction):  # threads would race to make its cache, and lose kernels
             kernel.device_caches[triton.runtime.driver.active.get_current_device()]
-        return super().build_all(configs, args, kwargs, rehearse)
+        # Starting threads takes longer than a whole race, so those that have nothing to do are not started.
+        due = [at for at, config in enumerate(configs) if not self._is_compiled(config, args, kwargs)]
+        errors = dict(zip(due, super().build_all([configs[at] for at in due], args, kwargs, rehearse), strict=True))
+        return [errors.get(at) for at in range(len(configs))]
 
 
 @contextlib.contextmanager
@@ -212,15 +225,33 @@ class _Deferring:
         raise _StillCompiling
 
 
-def _compile_by_rehearsal(configs: Sequence[Config], rehearse: Callable[[Config], None]) -> None:
-    """Compile the kernels that a launcher asks for side by side. Whatever fails here, its trial meets again."""
+class _Refusing:
+    def submit(self, *job: Any) -> None:
+        raise _StillCompiling
+
+
+@contextlib.contextmanager
+def _compiling_through(mode: Any) -> Iterator[bool]:
+    """Hand this thread's compilations to `mode`. It gives False before Triton 3.5, which cannot."""
     try:
         from triton.runtime._async_compile import active_mode
-    except ImportError:  # before Triton 3.5
+    except ImportError:
+        yield False
         return
-    pool, waiting = compile_pool(), list(configs)
-    token = active_mode.set(mode := _Deferring(pool))
+    token = active_mode.set(mode)
     try:
+        yield True
+    finally:
+        active_mode.reset(token)
+
+
+def _compile_by_rehearsal(configs: Sequence[Config], rehearse: Callable[[Config], None]) -> None:
+    """Compile the kernels that a launcher asks for side by side. Whatever fails here, its trial meets again."""
+    pool, waiting = compile_pool(), list(configs)
+    with contextlib.ExitStack() as stack:
+        stack.callback(pool.shutdown, cancel_futures=True)
+        if not stack.enter_context(_compiling_through(mode := _Deferring(pool))):
+            return
         for _ in range(8):  # one pass for each kernel that a launcher calls in turn
             stopped: list[Config] = []
             for tried, config in enumerate(waiting):
@@ -236,9 +267,6 @@ def _compile_by_rehearsal(configs: Sequence[Config], rehearse: Callable[[Config]
                     keeps.pop()(kernel)
             if len(compiled) < len(mode.jobs) or not (waiting := stopped):
                 return
-    finally:
-        active_mode.reset(token)
-        pool.shutdown(cancel_futures=True)
 
 
 def _reduce_kernel(kernel: Any) -> tuple[Any, ...]:

@@ -149,14 +149,18 @@ class Run:
                     lambda points, count: executor.draw(list(map(self.space.config, points)), count, self._standing),
                     self._deadline(1),
                 )
-                return state, executor.finish(self.space.config(state.ranking[0]))
+                if notes := executor.finish(list(map(self.space.config, state.ranking[:2]))):
+                    return state, notes
+                raise RaceInterrupted([])
             except RaceInterrupted as interrupted:
                 for trial in interrupted.failures:
                     self._journal.append(trial)
                     self._note(trial)
                 restarts += not interrupted.failures
                 if restarts > _MAX_RESTARTS:
-                    raise TuneError(f"Workers keep dying while {self._name} is raced. Tune again to resume.") from None
+                    raise TuneError(
+                        f"The race of {self._name} keeps losing its worker. Tune again to resume."
+                    ) from None
         self._journal.discard()
         raise TuneError(f"No config of {self._name} is ok:\n{list_causes(self._trials.values())}")
 

@@ -34,7 +34,8 @@ class Executor(Protocol):
     def draw(self, configs: Sequence[Config], count: int, standing: Standing) -> list[Drawn]:
         """Interleaved samples. All of one race are from one card, or it raises `RaceInterrupted`."""
 
-    def finish(self, winner: Config) -> Notes: ...
+    def finish(self, leaders: Sequence[Config]) -> Notes | None:
+        """What to say about the winner; None if the race must be run again."""
 
     def close(self) -> None: ...
 
@@ -58,8 +59,8 @@ class LocalExecutor:
         assert standing.baseline is not None
         return all_drawn(self._lab.draw(configs, count, standing.baseline))
 
-    def finish(self, winner: Config) -> Notes:
-        return self._lab.finish(winner)
+    def finish(self, leaders: Sequence[Config]) -> Notes | None:
+        return self._lab.finish(leaders)
 
     def close(self) -> None:
         self._lab.close()

@@ -23,13 +23,13 @@ from kgauge.runtime.platform import Platform
 from kgauge.runtime.selection import default_platform, platform_on
 from kgauge.tuner.arguments import arrays_by_name, keywords_for
 from kgauge.tuner.judging import Judge
-from kgauge.tuner.racing import Drawn, may_win
+from kgauge.tuner.racing import Drawn
+from kgauge.tuner.stopwatch import Contender, Stopwatch, Witness
 from kgauge.tuner.trials import Trial
 from kgauge.tuner.tunables import Tunable
 from kgauge.tuner.values import Config, text_of
-from kgauge.tuner.workspace import Slot, Workspace
+from kgauge.tuner.workspace import Workspace
 
-_LONG_US = 300.0  # from here on, the host's clock around a run is a fair witness
 _RELEVANT = ("synchronizes", "no_gpu_work", "other_stream", "throttled")  # the cautions that can change a ranking
 _UNCHECKED = (
     "No result was checked, since the candidate returns no array and changes no argument. "
@@ -85,7 +85,7 @@ class Lab:
         arrays = task.arrays
         self._platform = platform_for(arrays)
         self._devices = {self._platform, *(platform_on(view_of(array).device) for array in arrays)}
-        self._sampler = Sampler(self._options.sampling, arrays, self._platform)
+        self._stopwatch = Stopwatch(self._options.sampling, self._args, self._kwargs, arrays, self._platform)
         self._wait()
         self._workspace = Workspace(self._named, self._options)
         reference = self._options.reference
@@ -96,12 +96,7 @@ class Lab:
         else:
             self._judge = Judge(self._workspace, self._options.check, None, reference)
         self._build_errors: dict[str, str | None] = {}
-        self._entries: dict[str, Entry] = {}
-        self._last_run_us = 0.0
-        self._written: list[Slot] = []
-        self._to_reset: list[Slot] = []
-        self._scout: Entry | None = None
-        self._scouted: tuple[Callable[[], Any], Config] = (lambda: None, {})
+        self._witness = Witness(0.0, 0.0)
 
     def warm_up(self) -> None:
         """Compile the checks and calibrate the timer now, so that no trial's time-out pays for it."""
@@ -129,50 +124,59 @@ class Lab:
             run = functools.partial(self._run, work, config)
             if why := self._judge.verdict(run) if self._judge.is_ready else self._judge.learn(run):
                 return Trial(config, "wrong", message=why)
-            samples = self._first_look(work, config, lead_us)
-            return Trial(config, "ok", statistics.median_low(samples), len(samples))
+            entry = self._stopwatch.first_look(self._contender(config), self._witness, lead_us)
+            if entry.error:
+                return self._failure(config, entry.error)
+            return Trial(config, "ok", statistics.median_low(entry.samples_us), len(entry.samples_us))
         except _CandidateRaised as raised:
             return self._failure(config, raised.__cause__ or raised)
         except Exception as error:
-            if isinstance(error, TuneError) and not self._is_lost():
+            if isinstance(error, ContextLost) or (isinstance(error, TuneError) and not self._is_lost()):
                 raise
             return self._failure(config, error)
 
     def draw(self, configs: Sequence[Config], count: int, baseline: Config) -> list[Drawn | Trial]:
         """`count` interleaved samples of each config, or the trial of one that fails."""
         self.learn_from(baseline)
-        failures = {}
-        for config in (config for config in configs if text_of(config) not in self._entries):
+        outcomes: list[Entry | Trial] = []
+        for config in configs:
             try:
                 self.build([config])
-                self._add(config)
+                outcomes.append(self._stopwatch.entry(self._contender(config)))
             except Exception as error:
-                failures[text_of(config)] = self._failure(config, error)
-        entries = {text: self._entries[text] for config in configs if (text := text_of(config)) not in failures}
+                outcomes.append(self._failure(config, error))
         try:
-            self._sampler.draw(list(entries.values()), count)
+            self._stopwatch.sampler.draw([entry for entry in outcomes if isinstance(entry, Entry)], count)
         except DeviceError as error:
             raise ContextLost(f"A candidate crashed during the race: {error}") if self._is_lost() else error from None
 
-        def outcome(config: Config) -> Drawn | Trial:
-            if (entry := entries.get(text_of(config))) is None:
-                return failures[text_of(config)]
-            return (
-                self._failure(config, entry.error)
-                if entry.error
-                else Drawn(entry.samples_us[-count:], entry.resolution_us)
-            )
+        def drawn(config: Config, entry: Entry | Trial) -> Drawn | Trial:
+            if isinstance(entry, Trial):
+                return entry
+            if entry.error:
+                return self._failure(config, entry.error)
+            return Drawn(entry.samples_us[-count:], entry.resolution_us)
 
-        return list(map(outcome, configs))
+        return list(map(drawn, configs, outcomes))
 
-    def finish(self, winner: Config) -> Notes:
-        cautions = self._sampler.measurement(self._entries[text_of(winner)]).warnings
+    def finish(self, leaders: Sequence[Config]) -> Notes | None:
+        """None if the race must be run again, because a leader needs another timer than it had."""
+        watch, contenders = self._stopwatch, list(map(self._contender, leaders))
+        try:
+            if any(contender.name not in watch.entries for contender in contenders) or not watch.confirm(contenders):
+                return None
+        except Exception as error:  # the next race finds out which of them fails
+            self._failure(leaders[0], error)
+            watch.entries.clear()
+            return None
+        cautions = watch.sampler.measurement(watch.entries[contenders[0].name]).warnings
         warnings = [_UNCHECKED] * self._judge.sees_nothing + [c.message for c in cautions if c.code in _RELEVANT]
-        return Notes(self._sampler.timer, tuple(warnings))
+        return Notes(watch.sampler.timer, tuple(warnings))
 
     def close(self) -> None:
         """Leave the arguments as they were found."""
-        self._sampler.__exit__()
+        self._stopwatch.sampler.__exit__()
+        del self._stopwatch, self._judge  # they refer back to this, and would keep arrays until a garbage collection
         if self._is_lost():
             return
         unsaved = self._workspace.restore_all()
@@ -204,9 +208,10 @@ class Lab:
             result = work()
         except TuneError as error:  # that of a tuned function inside it, which fails this candidate alone
             raise _CandidateRaised from error
+        returned_ns = time.perf_counter_ns()
         settle(result)
         self._wait()
-        self._last_run_us = (time.perf_counter_ns() - started_ns) / 1e3
+        self._witness = Witness((returned_ns - started_ns) / 1e3, (time.perf_counter_ns() - started_ns) / 1e3)
         return result
 
     def _hook(self, config: Config) -> None:
@@ -252,48 +257,17 @@ class Lab:
         raise lost from error
 
     def _before_sample(self, config: Config) -> None:
-        for slot in self._to_reset:
+        for slot in self._workspace.read_and_written():
             if slot.zeroed or slot.start is not None:
                 fill(slot.array, slot.start or 0)
             else:
                 slot.restore()
         self._hook(config)
 
-    def _setup_for(self, config: Callable[[], Config]) -> Callable[[], None] | None:
-        if (written := [s for s in self._workspace.slots if s.written]) != self._written:
-            self._written, self._to_reset = written, self._workspace.read_and_written()
-        return (lambda: self._before_sample(config())) if self._to_reset or self._options.pre_hook else None
-
-    def _add(self, config: Config) -> Entry:
-        bound, setup = self._tunable.bind_for_trial(config), self._setup_for(lambda: config)
-        entry = self._entries[text_of(config)] = self._sampler.add(bound, self._args, self._kwargs, setup=setup)
-        return entry
-
-    def _first_look(self, work: Callable[[], Any], config: Config, lead_us: float) -> list[float]:
-        on_gpu, sampling = self._platform.name == "cuda", self._options.sampling
-        looks_hopeless = self._last_run_us > _LONG_US and not may_win(self._last_run_us, lead_us)
-        if on_gpu and looks_hopeless and sampling.cache != "rotate" and sampling.mode != "graph":
-            sample = self._scouting_sample(work, config)
-            if not may_win(sample, lead_us):
-                return [sample]
-        entry = self._add(config)
-        self._sampler.draw([entry], 2 if on_gpu else 3)
-        if entry.error or not may_win(min(entry.samples_us), lead_us):
-            self._sampler.release(self._entries.pop(text_of(config)))
-        if entry.error:
-            raise _CandidateRaised from entry.error
-        return entry.samples_us
-
-    def _scouting_sample(self, work: Callable[[], Any], config: Config) -> float:
-        """One sample through an entry that all slow candidates share, which spares each of them three warm-up runs."""
-        self._scouted = work, config
-        if self._scout is None or self._scout.error:
-            setup = self._setup_for(lambda: self._scouted[1])
-            self._scout = self._sampler.add(lambda: self._scouted[0](), setup=setup)
-        self._sampler.draw([self._scout], 1)
-        if self._scout.error:
-            raise _CandidateRaised from self._scout.error
-        return self._scout.samples_us[-1]
+    def _contender(self, config: Config) -> Contender:
+        setup = functools.partial(self._before_sample, config)
+        needed = self._workspace.read_and_written() or self._options.pre_hook
+        return Contender(text_of(config), self._tunable.bind_for_trial(config), setup if needed else None)
 
 
 class _CandidateRaised(Exception):

@@ -208,11 +208,11 @@ class RemoteExecutor:
         timeout_s = self._timeout_s * (1 + len(configs) * count / 8)  # a trial has about 8 runs
         return self._main.call("draw", list(configs), count, standing.baseline, timeout_s=timeout_s)  # type: ignore[no-any-return]
 
-    def finish(self, winner: Config) -> Notes:
+    def finish(self, leaders: Sequence[Config]) -> Notes | None:
         try:
-            return self._main.call("finish", winner, timeout_s=self._timeout_s)  # type: ignore[no-any-return]
+            return self._main.call("finish", leaders, timeout_s=self._timeout_s)  # type: ignore[no-any-return]
         except WorkerLost:
-            raise RaceInterrupted([]) from None
+            return None
 
     def close(self) -> None:
         self._main.hang_up()

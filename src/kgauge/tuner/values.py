@@ -13,11 +13,14 @@ import numpy as np
 from kgauge.errors import InputError
 
 Config = dict[str, Any]
+_encode = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
 _ADDRESS = re.compile(r"\b0x[0-9a-f]{6,}")
 
 
 def plain(value: Any) -> Any:
     """`value` as JSON data. What JSON cannot hold, such as a dtype or a function, is known by its name."""
+    if type(value) in (int, str):
+        return value
     if isinstance(value, enum.Enum):
         return f"{type(value).__name__}.{value.name}"
     if isinstance(value, np.generic):
@@ -43,7 +46,7 @@ def plain(value: Any) -> Any:
 
 
 def text_of(value: Any) -> str:
-    return json.dumps(plain(value), sort_keys=True, separators=(",", ":"))
+    return str(value) if type(value) is int else _encode(plain(value))
 
 
 def digest_of(value: Any) -> str:

@@ -5,6 +5,7 @@ from typing import Any
 
 from kgauge.errors import InputError
 from kgauge.measure.snapshots import SavedArray, fill, fingerprint
+from kgauge.runtime.arrays import HOST
 from kgauge.runtime.libraries import library_of, view_of
 from kgauge.tuner.arguments import arrays_by_name, select_arrays
 from kgauge.tuner.options import TuneOptions
@@ -20,6 +21,7 @@ class Slot:
         self.name, self.array, self.view = name, array, view_of(array)
         self.original = fingerprint(array)
         self.saved: SavedArray | None = None
+        self._may_move = self.view.device != HOST
         self.written = False
         self.scratch = False  # restored, and not checked
         self.known_to_be_read = False
@@ -38,6 +40,8 @@ class Slot:
     def restore(self) -> None:
         if self.saved:
             self.saved.restore()
+            if self.written and self._may_move and not self.saved.on_device:  # it will be restored many more times
+                self.saved, self._may_move = SavedArray(self.array), False
 
 
 def is_mutable(array: Any) -> bool:
@@ -101,13 +105,8 @@ class Workspace:
                 fill(slot.array, byte)
 
     def read_and_written(self) -> list[Slot]:
-        """Those that must be reset before each sample. Their copies move to the device, where that is quick."""
-        slots = [slot for slot in self.slots if slot.written and slot.start != POISON]
-        for slot in slots:
-            if slot.saved and not slot.saved.on_device and slot.view.device >= 0:
-                slot.restore()
-                slot.saved = SavedArray(slot.array)
-        return slots
+        """Those that must be reset before each sample."""
+        return [slot for slot in self.slots if slot.written and slot.start != POISON]
 
     def restore_all(self) -> list[Slot]:
         """Leave the arrays as they were found. It gives those that changed and had not been saved."""
