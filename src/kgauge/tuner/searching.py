@@ -5,7 +5,7 @@ import math
 import numbers
 import random
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -32,7 +32,7 @@ class Search:
         self._space, self._constraint, self._rng = space, constraint, random.Random(seed)
         self._verdicts: BoundedDict[Point, bool] = BoundedDict(200_000)
         self._neighbours: BoundedDict[Point, list[Point]] = BoundedDict(256)
-        self._fresh = filter(self._allows, space.shuffled(self._rng))
+        self._fresh = space.shuffled(self._rng)
         self._pool: dict[Point, None] = {}
         self._spare: list[Point] = []  # drawn earlier, and turned out of the pool
         self._asked: set[Point] = set()
@@ -72,7 +72,8 @@ class Search:
                 del self._pool[point]
                 self._spare.append(point)
         while len(self._pool) < size:
-            drawn = next(self._fresh, None) or (self._spare.pop(0) if self._spare else None)
+            fresh: Iterator[Point] = filter(self._allows, self._fresh)
+            drawn = next(fresh, None) or (self._spare.pop(0) if self._spare else None)
             if drawn is None:
                 return
             if drawn not in self._asked:

@@ -5,6 +5,7 @@ leaders get that inspection. The others are taken to be as ordinary as the leade
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -93,7 +94,7 @@ class Stopwatch:
     def _assumed(self, contender: Contender, call_us: float) -> Entry:
         model, steps = self._inspected[0], [step for step in (self._options.setup, contender.setup) if step]
         job = Job(
-            lambda: contender.function(*self._args, **self._kwargs),
+            functools.partial(contender.function, *self._args, **self._kwargs),
             (lambda: [step() for step in steps]) if steps else None,
             flush=model.job.flush,
             host_ns=1e3 * call_us,
