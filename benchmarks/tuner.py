@@ -76,7 +76,7 @@ def matmul(scratch, with_peer):
         peer.cache.clear()
     else:
         print(f"cold: {ours_cold_s:.1f} s")
-    for shape in SHAPES:
+    for shape in reversed(SHAPES):
         args, picks, times_s = arguments(*shape), [], []
         for repeat in range(3):
             for timer in TIMERS:

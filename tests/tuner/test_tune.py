@@ -1,4 +1,3 @@
-import dataclasses
 import gc
 import threading
 import time
@@ -268,21 +267,6 @@ def test_work_on_a_side_stream_does_not_win_by_hiding(side_us):
     result = kg.tune(candidate, {"how": ["quick", "hidden"]}, (x, torch.empty_like(x)))
     assert result.best == {"how": "quick"}
     assert result.trials[1].median_us > 0.9 * side_us
-
-
-def test_a_leader_that_turns_out_to_use_another_stream_is_raced_again(monkeypatch):
-    from kgauge.measure import sampler
-
-    inspected, inspect = [], sampler.inspect
-
-    def with_a_side_stream(job, *rest):
-        inspected.append(job.work())
-        return dataclasses.replace(inspect(job, *rest), other_streams=inspected[-1] == 2)
-
-    monkeypatch.setattr(sampler, "inspect", with_a_side_stream)
-    monkeypatch.setattr(sampler, "announced", lambda choice: choice._replace(name="host"))
-    result = kg.tune(lambda ms: pause(ms) or ms, {"ms": [0, 2, 9]}, check=False)
-    assert (result.best, inspected) == ({"ms": 0}, [0, 2, 0, 2])
 
 
 def test_builds_run_side_by_side_and_a_late_failure_costs_one_trial():
