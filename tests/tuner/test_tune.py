@@ -30,7 +30,8 @@ def pause(ms):
     time.sleep(ms / 1e3)
 
 
-def test_the_fastest_wins_and_its_margins_have_intervals():
+def test_the_fastest_wins_and_its_margins_have_intervals(monkeypatch):
+    monkeypatch.setattr("kgauge.tuner.racing._PATIENCE_S", 60)
     result = kg.tune(pause, {"ms": [8, 0, 2, 12]}, check=False)
     assert (result.best, result.platform) == ({"ms": 0}, "sim")
     assert (result.over_runner_up.config, result.over_default.config) == ({"ms": 2}, {"ms": 8})

@@ -13,6 +13,7 @@ from kgauge.cli.options import CHECK_FAILED, BenchmarkFile, Keyword, PlatformNam
 from kgauge.errors import InputError, SetupError, StoredDataError
 from kgauge.measure.benchmark_file import BenchmarkPoint, load_points
 from kgauge.measure.benchmarks import Skipped
+from kgauge.report import plain_tables
 from kgauge.report.tune_tables import entries_table, lookups_table
 from kgauge.runtime.storage import write_atomically
 from kgauge.tuner.entries import Entry, dump_entries, read_entries
@@ -61,7 +62,7 @@ def show(
 ) -> None:
     """List the stored entries."""
     if entries := _named(_read(file) if file else _store(store).entries(), name):
-        Console().print(entries_table(entries))
+        plain_tables.show([entries_table(entries)])
     else:
         print(f"No entries in {file or _store(store).directory}.")
 
@@ -130,7 +131,7 @@ def _named(entries: list[Entry], name: str | None) -> list[Entry]:
 
 
 def _call_all(file: Path, keyword: str | None, platform: str | None, session: Session) -> None:
-    ran_on = open_platform(platform).description
+    open_platform(platform)
     lookups: dict[str, Lookup] = {}
 
     def note(lookup: Lookup) -> None:
@@ -148,7 +149,7 @@ def _call_all(file: Path, keyword: str | None, platform: str | None, session: Se
             f"The benchmarks in {file} call nothing that is autotuned. Use @kg.autotune, or kg.fuse(tune=True)."
         )
     if lookups:
-        Console().print(lookups_table(list(lookups.values()), ran_on))
+        plain_tables.show([lookups_table(list(lookups.values()))])
     misses = sum(lookup.outcome == "miss" for lookup in lookups.values())
     for failure in failures + [f"{misses} of {len(lookups)} would miss."] * bool(misses):
         print(failure, file=sys.stderr)

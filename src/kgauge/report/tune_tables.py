@@ -2,25 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 
-from rich import box
 from rich.table import Table
-from rich.text import Text
 
+from kgauge.report.plain_tables import plain_table
 from kgauge.tuner.entries import Entry, Key, in_order
 from kgauge.tuner.session import Lookup
 from kgauge.tuner.trials import count_statuses, describe_margin
 from kgauge.tuner.values import label_of
-
-
-def _table(*columns: str) -> Table:
-    table = Table(box=box.SIMPLE_HEAD)
-    for column in columns:
-        table.add_column(column, justify="right" if column.endswith("µs") else "left", overflow="fold")
-    return table
-
-
-def _add(table: Table, *cells: str) -> None:
-    table.add_row(*(Text("".join(c if c.isprintable() else "?" for c in cell)) for cell in cells))
 
 
 def _where(key: Key) -> str:
@@ -50,30 +38,26 @@ def _speedup(entry: Entry) -> str:
     return "" if entry.speedup_over_default is None else f"{entry.speedup_over_default:.2f}×"
 
 
+def _outcome(entry: Entry | None) -> list[str]:
+    return [label_of(entry.config), f"{entry.median_us:,.2f}", _speedup(entry)] if entry else ["", "", ""]
+
+
 def entries_table(entries: Iterable[Entry]) -> Table:
-    table = _table("name", "version", "on", "arrays", "key", "config", "median µs", "over default")
+    rows = []
     for entry in in_order(entries):
         key = entry.key
         version = key.version if key.version is not None else f"source {(key.source or '')[:7]}"
-        cells = _where(key), _arguments(key), _sizes(key), label_of(entry.config), f"{entry.median_us:,.2f}"
-        _add(table, key.name, version, *cells, _speedup(entry))
-    return table
+        rows.append([key.name, version, _where(key), _arguments(key), _sizes(key), *_outcome(entry)])
+    return plain_table(("name", "version", "on", "arrays", "key", "config", "median µs", "over default"), rows, [6])
 
 
-def lookups_table(lookups: Sequence[Lookup], ran_on: str) -> Table:
-    table = _table("name", "arrays", "key", "status", "config", "median µs", "over default", "trials")
-    table.title, table.title_justify = Text(f"Tuning on {ran_on}"), "left"
-    for key, outcome, entry, result in lookups:
-        cells = [label_of(entry.config), f"{entry.median_us:,.2f}", _speedup(entry)] if entry else ["", "", ""]
+def lookups_table(lookups: Sequence[Lookup]) -> Table:
+    rows = []
+    for key, status, entry, result in lookups:
+        config, time, speedup = _outcome(entry)
         if result and result.over_default:
-            cells[2] = describe_margin(result.over_default)
-        _add(
-            table,
-            key.name,
-            _arguments(key),
-            _sizes(key),
-            outcome,
-            *cells,
-            count_statuses(result.trials) if result else "",
-        )
-    return table
+            speedup = describe_margin(result.over_default)
+        trials = count_statuses(result.trials) if result else ""
+        rows.append([key.name, _where(key), _arguments(key), _sizes(key), status, config, time, speedup, trials])
+    columns = "name", "on", "arrays", "key", "status", "config", "median µs", "over default", "trials"
+    return plain_table(columns, rows, [6])
