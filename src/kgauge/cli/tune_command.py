@@ -146,7 +146,7 @@ def _call_all(file: Path, keyword: str | None, platform: str | None, session: Se
             failures += map(_describe, session.wait())
     if not lookups and not failures:
         raise InputError(
-            f"The benchmarks in {file} call nothing that is autotuned. Use @kg.autotune, or kg.fuse(tune=True)."
+            f"The benchmarks in {file} are skipped, or call nothing with @kg.autotune or kg.fuse(tune=True)."
         )
     if lookups:
         plain_tables.show([lookups_table(list(lookups.values()))])
