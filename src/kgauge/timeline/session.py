@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from kgauge.cupti import holder
-from kgauge.cupti.activity_rows import Activity
+from kgauge.cupti.activity_rows import CALL, Activity
 from kgauge.errors import CompileError, CuptiError, KgaugeError, SetupError, TraceError
 from kgauge.measure.clock_sync import ClockMap, read_clocks
 from kgauge.runtime import observer
@@ -152,6 +152,8 @@ class Session:
                 raise gpu_activity.taken_over()
         if placed is None:
             recorded.notes.append("GPU activity is placed by CUPTI's own clock, which may be microseconds off.")
+        if not (found["kind"] == CALL).any():
+            recorded.notes.append("CUPTI gave no CUDA calls, so there are no arrows, and kgauge's own kernels show.")
         whole = found if placed is None else placed
         recorded.activity["cuda"] = gpu_activity.programs_part(
             whole, self._zones.own, recorded.start_ns, recorded.end_ns
