@@ -11,8 +11,7 @@ __version__ = "0.1.0"
 # so that `import kgauge` loads no framework and no CUDA library.
 _MODULES = {
     alias.name: statement.module
-    for stub in Path(__file__).parent.glob("*.pyi")
-    for statement in ast.parse(stub.read_bytes()).body
+    for statement in ast.parse(Path(__file__).with_suffix(".pyi").read_bytes()).body
     if isinstance(statement, ast.ImportFrom) and statement.module
     for alias in statement.names
 }

@@ -1,3 +1,6 @@
+from kgauge.counters.counting import count as count
+from kgauge.counters.results import CountedKernel as CountedKernel
+from kgauge.counters.results import CountReport as CountReport
 from kgauge.errors import CompileError as CompileError
 from kgauge.errors import CountersError as CountersError
 from kgauge.errors import CuptiError as CuptiError
@@ -15,7 +18,19 @@ from kgauge.errors import TuneError as TuneError
 from kgauge.errors import TuningMissError as TuningMissError
 from kgauge.errors import UnsupportedError as UnsupportedError
 from kgauge.integrations.torch_fuse.backend import torch_backend as torch_backend
+from kgauge.measure.benchmarks import Case as Case
+from kgauge.measure.benchmarks import axes as axes
+from kgauge.measure.benchmarks import cases as cases
+from kgauge.measure.benchmarks import skip as skip
 from kgauge.measure.checks import close as close
+from kgauge.measure.clock_sync import record_global_timer as record_global_timer
+from kgauge.measure.comparison import Comparison as Comparison
+from kgauge.measure.comparison import compare as compare
+from kgauge.measure.measurement import Measurement as Measurement
+from kgauge.measure.sampling import bench as bench
+from kgauge.measure.triton_style import do_bench as do_bench
+from kgauge.measure.worker import RunTiming as RunTiming
+from kgauge.measure.worker import Worker as Worker
 from kgauge.pointwise.fused import Fused as Fused
 from kgauge.pointwise.fused import fuse as fuse
 from kgauge.pointwise.plan import Plan as Plan
@@ -23,5 +38,19 @@ from kgauge.runtime.kernel import Kernel as Kernel
 from kgauge.runtime.program import include_dir as include_dir
 from kgauge.runtime.selection import current_platform as current_platform
 from kgauge.runtime.tensor_maps import TensorMap as TensorMap
+from kgauge.timeline.tracing import Trace as Trace
+from kgauge.timeline.tracing import scope_buffer as scope_buffer
+from kgauge.timeline.tracing import trace as trace
+from kgauge.timeline.zones import zone as zone
+from kgauge.tuner.decorator import Autotuned as Autotuned
+from kgauge.tuner.decorator import autotune as autotune
+from kgauge.tuner.decorator import autotune_runners as autotune_runners
+from kgauge.tuner.one_call import tune as tune
+from kgauge.tuner.runners import Runner as Runner
+from kgauge.tuner.searching import SearchResult as SearchResult
+from kgauge.tuner.searching import search as search
+from kgauge.tuner.session import tuning as tuning
+from kgauge.tuner.trials import Trial as Trial
+from kgauge.tuner.trials import TuneResult as TuneResult
 
 __version__: str
