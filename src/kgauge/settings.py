@@ -65,6 +65,11 @@ def c_compiler() -> str | None:
     return os.environ.get("CC") or None
 
 
+def nvtx_is_watched() -> bool:
+    """NVTX_INJECTION64_PATH: set by a tool that listens to NVTX ranges, such as Nsight Systems."""
+    return bool(os.environ.get("NVTX_INJECTION64_PATH"))
+
+
 def _choice(variable: str, valid: Sequence[str]) -> str | None:
     value = os.environ.get(variable, "").strip().lower()
     if value and value not in valid:

@@ -17,14 +17,8 @@ from kgauge.runtime import native
 from kgauge.runtime.cache import Artifact, cache_key, cached
 from kgauge.runtime.cuda import driver
 
-_MEMCPY, _MEMSET, _DRIVER_CALLS, _RUNTIME_CALLS, _CONCURRENT_KERNEL, _PEER_COPY = (
-    1,
-    2,
-    4,
-    5,
-    10,
-    22,
-)  # CUpti_ActivityKind
+# CUpti_ActivityKind
+_MEMCPY, _MEMSET, _DRIVER_CALLS, _RUNTIME_CALLS, _CONCURRENT_KERNEL, _PEER_COPY = 1, 2, 4, 5, 10, 22
 _DRIVER, _RUNTIME = 1, 2  # CUpti_CallbackDomain
 _FORCED_FLUSH = _SYSTEM_THREAD_IDS = 1
 _MAX_CALLBACK_ID = 1200
