@@ -15,6 +15,7 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from kgauge.cli.app import BAD_INPUT
 from kgauge.cli.options import CHECK_FAILED, BenchmarkFile, Keyword, PlatformName, open_platform
 from kgauge.cli.outputs import INTERRUPTED, STDOUT, Outputs, termination_as_interrupt
 from kgauge.measure.benchmark_file import BenchmarkPoint, load_points
@@ -27,7 +28,6 @@ from kgauge.report.plain_tables import one_line, show
 from kgauge.report.result_files import read_results, to_csv, to_json
 
 _CHECKPOINT_S = 5.0
-_BAD_INPUT = 2
 
 
 def command(
@@ -136,8 +136,8 @@ def _run_in_processes(arguments: list[str], count: int, keep: Callable[[Results]
                         repeats.append(read_results(path))
                         so_far = merged(repeats)
                         keep(dataclasses.replace(so_far, complete=so_far.complete and index + 1 == count))
-            if status == _BAD_INPUT:
-                raise typer.Exit(_BAD_INPUT)
+            if status == BAD_INPUT:
+                raise typer.Exit(BAD_INPUT)
             if len(repeats) <= index or not repeats[-1].complete:
                 print(f"kgauge: process {index + 1} ended early, with status {status}.", file=sys.stderr)
                 raise typer.Exit(CHECK_FAILED)

@@ -8,10 +8,10 @@ from rich.console import Console
 
 from kgauge.cli.options import CHECK_FAILED, BenchmarkFile, Keyword, PlatformName, check_writable, open_platform
 from kgauge.counters.catalog import parse_names
+from kgauge.counters.counting import check_cache
 from kgauge.counters.device import gpu_with_counters
 from kgauge.counters.overview import OVERVIEW
 from kgauge.counters.rows import count_point
-from kgauge.errors import InputError
 from kgauge.measure.benchmark_file import load_points
 from kgauge.report.count_table import count_view, legend, write_counts
 
@@ -26,8 +26,7 @@ def command(
 ) -> None:
     """Read hardware counters for each kernel of each benchmark in FILE."""
     check_writable(json)
-    if cache not in ("cold", "warm"):
-        raise InputError(f"Unknown cache {cache!r}. Use one of: cold, warm.")
+    check_cache(cache)
     names = OVERVIEW if metrics is None else parse_names(metrics)
     gpu, catalog = gpu_with_counters(open_platform(platform))
     catalog.schedule(names)

@@ -14,6 +14,7 @@ from kgauge.counters.results import CountedKernel, CountReport
 from kgauge.cupti import holder, range_profiler, range_stream
 from kgauge.cupti.profiler_host import Schedule
 from kgauge.errors import CountersError, InputError, KgaugeError
+from kgauge.measure.work import check_arguments
 from kgauge.runtime.cuda.platform import CudaPlatform
 from kgauge.runtime.libraries import arrays_in
 from kgauge.runtime.selection import default_platform
@@ -46,12 +47,8 @@ def count(
     """
     if not callable(fn) or not (setup is None or callable(setup)):
         raise InputError("count takes a callable, and setup is one too. Pass the function, not its result.")
-    if not isinstance(args, tuple | list):
-        raise InputError(f"args must be a tuple, not a {type(args).__name__}. Write args=(x,).")
-    if not (kwargs is None or isinstance(kwargs, Mapping)):
-        raise InputError(f"kwargs must be a dict, not a {type(kwargs).__name__}.")
-    if cache not in ("cold", "warm"):
-        raise InputError(f"Unknown cache {cache!r}. Use one of: cold, warm.")
+    check_arguments(args, kwargs)
+    check_cache(cache)
     names = OVERVIEW if metrics is None else parse_names(metrics)
     platform, catalog = gpu_with_counters(default_platform(arrays_in((args, kwargs))))
     schedule = catalog.schedule(names)
@@ -67,6 +64,11 @@ def count(
             replay.abandon()
         raise
     return CountReport(tuple(kernels), names, passes, platform.description, catalog.chip, cache, tuple(notes))
+
+
+def check_cache(cache: str) -> None:
+    if cache not in ("cold", "warm"):
+        raise InputError(f"Unknown cache {cache!r}. Use one of: cold, warm.")
 
 
 def _count(platform: CudaPlatform, replay: Replay, schedule: Schedule) -> tuple[list[CountedKernel], int, list[str]]:

@@ -13,8 +13,6 @@ from kgauge.cupti import activity_rows, holder, library
 from kgauge.cupti.activity_rows import ROW
 from kgauge.cupti.activity_rows import Activity as Activity
 from kgauge.errors import CuptiError
-from kgauge.runtime import native
-from kgauge.runtime.cache import Artifact, cache_key, cached
 from kgauge.runtime.cuda import driver
 
 # CUpti_ActivityKind
@@ -33,13 +31,7 @@ _WANTED_CALLS = re.compile(
 @functools.cache
 def callbacks() -> ctypes.CDLL:
     """activity.c, built and loaded. It stays loaded, since CUPTI cannot be told to forget a callback."""
-    compiler = native.host_compiler("c", "Recording GPU activity")
-    text = Path(__file__).with_suffix(".c").read_text()
-    flags = ["-O2", "-pthread", "-w", *(f"-I{path}" for path in library.include_dirs())]
-    key = cache_key(native.compiler_version(compiler), text, flags)
-    loaded = native.load_library(
-        cached(key, lambda: Artifact(native.build_library(compiler, "c", text, flags), {})).code
-    )
+    loaded = library.load_callbacks(Path(__file__).with_suffix(".c"), "Recording GPU activity")
     loaded.kg_take.restype = ctypes.c_void_p
     loaded.kg_bind(library.load().cuptiActivityGetNextRecord)
     return loaded

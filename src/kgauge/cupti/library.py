@@ -6,6 +6,8 @@ import re
 from pathlib import Path
 
 from kgauge.errors import CuptiError, SetupError
+from kgauge.runtime import native
+from kgauge.runtime.cache import Artifact, cache_key, cached
 from kgauge.runtime.cuda import toolkit
 
 _CURES = {
@@ -65,3 +67,12 @@ def include_dirs() -> tuple[str, ...]:
     if own is None:
         raise SetupError(f"CUPTI's headers were not found. {toolkit.INSTALL_HINT}")
     return tuple(dict.fromkeys((own, *toolkit.header_dirs())))
+
+
+def load_callbacks(source: Path, needed_for: str, *key_parts: object) -> ctypes.CDLL:
+    """A C file that includes CUPTI's headers, built through the compile cache and loaded."""
+    compiler, text = native.host_compiler("c", needed_for), source.read_text()
+    flags = ["-O2", "-pthread", "-w", *(f"-I{path}" for path in include_dirs())]
+    key = cache_key(native.compiler_version(compiler), text, flags, *key_parts)
+    built = cached(key, lambda: Artifact(native.build_library(compiler, "c", text, flags), {}))
+    return native.load_library(built.code)

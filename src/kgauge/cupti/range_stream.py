@@ -12,8 +12,6 @@ import numpy as np
 from kgauge.cupti import library
 from kgauge.cupti.profiler_calls import Call, error_for
 from kgauge.cupti.range_profiler import RangeProfiler
-from kgauge.runtime import native
-from kgauge.runtime.cache import Artifact, cache_key, cached
 from kgauge.runtime.cuda import driver
 
 GRAPH_RANGE = -1
@@ -47,12 +45,7 @@ class Batch(NamedTuple):
 
 @functools.cache
 def callbacks() -> ctypes.CDLL:
-    compiler = native.host_compiler("c", "Collecting counters in a trace")
-    text = Path(__file__).with_suffix(".c").read_text()
-    flags = ["-O2", "-pthread", "-w", *(f"-I{path}" for path in library.include_dirs())]
-    key = cache_key(native.compiler_version(compiler), text, flags, library.version())
-    built = cached(key, lambda: Artifact(native.build_library(compiler, "c", text, flags), {}))
-    return native.load_library(built.code)
+    return library.load_callbacks(Path(__file__).with_suffix(".c"), "Collecting counters in a trace", library.version())
 
 
 @contextlib.contextmanager

@@ -42,8 +42,7 @@ class TracedArray(Traced):
         return self._view(views.permute(self._spec.shape, order)) if order else self.T
 
     def squeeze(self, axis: int | None = None) -> Self:
-        chosen = range(self.ndim) if axis is None else [views.normalise_axis(axis, self.ndim)]
-        return self.reshape([n for i, n in enumerate(self._spec.shape) if n != 1 or i not in chosen])
+        return self._squeeze(axis)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(self.__class__, name):
@@ -126,7 +125,7 @@ _VIEWS: dict[str, Callable[..., Any]] = {
     "swapaxes": TracedArray.swapaxes,
     "squeeze": TracedArray.squeeze,
     "reshape": lambda x, shape: x.reshape(shape),
-    "expand_dims": lambda x, axis: x[(*[slice(None)] * views.normalise_axis(axis, x.ndim + 1), None)],
+    "expand_dims": TracedArray._unsqueeze,
     "broadcast_to": lambda x, shape: x._view(views.broadcast(x._spec.shape, tuple(shape))),
     "real": lambda x: x,
     "shape": lambda x: x.shape,

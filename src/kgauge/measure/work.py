@@ -14,11 +14,15 @@ from kgauge.runtime.platform import Graph, Platform
 def bind(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Callable[[], Any]:
     if not callable(fn):
         raise InputError(f"Cannot time a {type(fn).__name__}. Pass the function itself, not what it returns.")
+    check_arguments(args, kwargs)
+    return functools.partial(fn, *args, **(kwargs or {}))
+
+
+def check_arguments(args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> None:
     if not isinstance(args, tuple | list):
         raise InputError(f"args must be a tuple, not a {type(args).__name__}. Write args=(x,).")
     if kwargs is not None and not isinstance(kwargs, Mapping):
         raise InputError(f"kwargs must be a dict, not a {type(kwargs).__name__}.")
-    return functools.partial(fn, *args, **(kwargs or {}))
 
 
 def visible_arrays(value: Any) -> list[Any]:

@@ -15,7 +15,7 @@ from kgauge.pointwise.graph import GraphBuilder, Node
 from kgauge.pointwise.recording import Recording, Result
 from kgauge.pointwise.tracing import Leaf
 from kgauge.pointwise.views import View
-from kgauge.runtime.arrays import ArrayView, dense_strides
+from kgauge.runtime.arrays import ArrayView
 
 
 class Part(NamedTuple):
@@ -66,13 +66,6 @@ def derive(forward: Binding, wanted: Set[int], given: Sequence[bool]) -> Derivat
 def arguments_read(recording: Recording) -> set[int]:
     needed = recording.builder.needed_by([result.node for result in recording.results])
     return {_leaf_of(recording, index).argument for index in needed if recording.builder.nodes[index].op == "input"}
-
-
-def gradient_spec(argument: ArrayView) -> Spec:
-    """Dense, with its axes in the argument's order."""
-    broadcast = any(stride == 0 and n > 1 for n, stride in zip(argument.shape, argument.strides, strict=True))
-    order = range(len(argument.shape)) if broadcast else views.axis_order(argument.shape, argument.strides)
-    return Spec(argument.dtype, argument.shape, dense_strides(argument.shape, order))
 
 
 def direct_targets(parts: Sequence[Part], gradient: Spec) -> list[ArrayView] | None:

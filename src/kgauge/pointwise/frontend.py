@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kgauge.pointwise.graph import CastRule
 from kgauge.pointwise.symbols import is_number
+from kgauge.pointwise.views import axis_order
+from kgauge.runtime.arrays import dense_strides
 from kgauge.runtime.dtypes import DType
 from kgauge.runtime.libraries import ArrayLibrary
 
@@ -49,6 +51,12 @@ class Spec(NamedTuple):
     dtype: DType
     shape: tuple[int, ...]
     strides: tuple[int, ...]
+
+    def dense(self) -> "Spec":
+        """An array of its own, without gaps, whose axes keep this one's order. A broadcast view gives C order."""
+        broadcast = any(stride == 0 and n > 1 for n, stride in zip(self.shape, self.strides, strict=True))
+        order = range(len(self.shape)) if broadcast else axis_order(self.shape, self.strides)
+        return self._replace(strides=dense_strides(self.shape, order))
 
 
 class Frontend(abc.ABC):

@@ -12,8 +12,7 @@ from kgauge.pointwise.frontend import Frontend, Refusal, Spec
 from kgauge.pointwise.graph import GraphBuilder
 from kgauge.pointwise.traced import Traced
 from kgauge.pointwise.tracing import CLOSED_OVER, Leaf, Trace
-from kgauge.pointwise.views import axis_order
-from kgauge.runtime.arrays import ArrayView, dense_strides
+from kgauge.runtime.arrays import ArrayView
 
 _OWN_CODE = str(Path(__file__).parent.parent)
 _LIBRARIES = {"torch", "numpy", "cupy"}
@@ -78,15 +77,8 @@ def record(
         raise FuseError(
             f"Cannot fuse the call{_users_line(error)}. It raised {type(error).__name__}: {error}"
         ) from error
-    results = [Result(x._node, _dense(x._spec)) for x in values]
+    results = [Result(x._node, x._spec.dense()) for x in values]
     return Recording(trace.builder, trace.leaves, trace.scalars, results, rebuild)
-
-
-def _dense(spec: Spec) -> Spec:
-    """A returned view becomes an array of its own, with its axes in the view's order."""
-    broadcast = any(stride == 0 and n > 1 for n, stride in zip(spec.shape, spec.strides, strict=True))
-    order = range(len(spec.shape)) if broadcast else axis_order(spec.shape, spec.strides)
-    return spec._replace(strides=dense_strides(spec.shape, order))
 
 
 def only(values: list[Any]) -> Any:

@@ -55,6 +55,13 @@ class Traced:
             raise Refusal(f"a reshape from {self._spec.shape} to {tuple(target)}", "Reshape before or after the call.")
         return self._view(view)
 
+    def _squeeze(self, axis: int | None) -> Self:
+        chosen = range(self.ndim) if axis is None else [views.normalise_axis(axis, self.ndim)]
+        return self.reshape([n for i, n in enumerate(self._spec.shape) if n != 1 or i not in chosen])
+
+    def _unsqueeze(self, axis: int) -> Self:
+        return self[(*[slice(None)] * views.normalise_axis(axis, self.ndim + 1), None)]
+
     def __len__(self) -> int:
         return self._extents()[0]
 

@@ -47,7 +47,11 @@ class Differentiable:
         forward, frontend = self.binding, self.binding.frontend
         count = len(forward.arguments)
         recording, parts, reached = backward.derive(forward, self.wanted, [x is not None for x in values[count:]])
-        specs = {k: backward.gradient_spec(view) for k, view in enumerate(forward.arguments) if view and k in reached}
+        specs = {
+            k: Spec(view.dtype, view.shape, view.strides).dense()
+            for k, view in enumerate(forward.arguments)
+            if view and k in reached
+        }
         outs = {part: ArrayView(0, part.spec.shape, part.spec.strides, part.spec.dtype, 0) for part in parts}
         written: dict[int, Callable[[], Any]] = {}
         for k, spec in specs.items():

@@ -97,9 +97,7 @@ def _backward(name: str, tensors: list[Any], numbers: list[Any], wanted: list[in
         fused._check_guards()
         key = FRONTEND.signature(args)[0], tuple(wanted), repr(numbers), fused._generation
         if (call := site.differentiables.get(key)) is None:
-            binding = (
-                fused._bind(args, site.form, symbolic=False) if numbers else fused._bind(args, site.form, symbolic=True)
-            )
+            binding = fused._bind(args, site.form, symbolic=not numbers)
             call = site.differentiables.put(key, Differentiable(binding, frozenset(positions[k] for k in wanted)))
         found = call.gradients(args, gradients)
     return [_dense_like(tensors[k]).zero_() if found[positions[k]] is None else found[positions[k]] for k in wanted]

@@ -70,11 +70,10 @@ class TracedTensor(Traced, torch.Tensor):  # type: ignore[misc]
         return self._view(views.permute(self._spec.shape, _sizes(dims)))
 
     def unsqueeze(self, dim: int) -> Self:
-        return self[(*[slice(None)] * views.normalise_axis(dim, self.ndim + 1), None)]
+        return self._unsqueeze(dim)
 
     def squeeze(self, dim: int | None = None) -> Self:
-        chosen = range(self.ndim) if dim is None else [views.normalise_axis(dim, self.ndim)]
-        return self.reshape([n for axis, n in enumerate(self._spec.shape) if n != 1 or axis not in chosen])
+        return self._squeeze(dim)
 
     def view(self, *shape: Any) -> Self:
         if shape and isinstance(shape[0], torch.dtype):
