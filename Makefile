@@ -17,7 +17,7 @@ test: $(DEV)/installed
 	$(MAKE) test-gpu PYTHON=$(DEV)/bin/python
 
 # Tests that read clocks or counters need the card to themselves. The others spend their time compiling, side by side.
-ALONE := tests/measure tests/timeline tests/cupti tests/counters tests/report
+ALONE := $(addprefix tests/,measure timeline cupti counters explain display cli integrations)
 WORKERS ?= $(shell n=$$(nproc); echo $$((n < 12 ? n : 12)))
 test-gpu:
 	$(PYTHON) -m pytest -q -m gpu -n $(WORKERS) --dist worksteal $(addprefix --ignore=,$(ALONE))

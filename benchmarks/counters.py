@@ -15,10 +15,10 @@ import torch
 from targets import target
 
 import kgauge as kg
-from kgauge.counters.overview import DRAM_READ, INSTRUCTIONS, OVERVIEW, label
-from kgauge.measure.benchmark_file import load_points
-from kgauge.measure.rig import flusher_on
+from kgauge.counters.metrics.overview import DRAM_READ, INSTRUCTIONS, OVERVIEW, label
+from kgauge.measure.sampler.harness import flusher_on
 from kgauge.runtime.selection import default_platform
+from kgauge.suite.benchmark_file import load_points
 
 SOURCE = """
 extern "C" __global__ void copy(const float4* from, float4* to) {
@@ -141,7 +141,7 @@ def live_mode():
 
 
 def verdicts():
-    from kgauge.report.explain.gather import gather
+    from kgauge.explain.gather import gather
 
     findings = gather("counters.py", load_points(Path(__file__)), default_platform())
     print(findings.roofs, findings.missing or "")

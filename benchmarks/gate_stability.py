@@ -12,8 +12,8 @@ from targets import target
 
 import kgauge as kg
 from kgauge.cli.app import main
-from kgauge.measure.regression import FAILING, changes_between
-from kgauge.report.result_files import read_results
+from kgauge.suite.regression import FAILING, changes_between
+from kgauge.suite.result_files import read_results
 
 RUNS = 11
 

@@ -7,7 +7,7 @@ import torch
 from pointwise_suite import all_cases, back_to_back_us
 
 import kgauge as kg
-from kgauge.pointwise.schedules.base import Knobs
+from kgauge.fusion.schedule.base import Knobs
 from kgauge.runtime.selection import default_platform
 
 SWEEP = {

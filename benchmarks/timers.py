@@ -16,10 +16,10 @@ from targets import target
 
 import kgauge as kg
 from kgauge.cupti import activity
-from kgauge.measure.kernels import PREFIX, kernels_on
-from kgauge.measure.rig import flusher_on
+from kgauge.measure.sampler.harness import flusher_on
+from kgauge.measure.timers.kernels import PREFIX, kernels_on
 from kgauge.measure.work import settle
-from kgauge.runtime.libraries import current_stream
+from kgauge.runtime.arrays.libraries import current_stream
 from kgauge.runtime.selection import default_platform
 
 TIMERS = ("cuda_event", "globaltimer")

@@ -17,7 +17,7 @@ from targets import target
 
 import kgauge as kg
 from kgauge.measure.options import Options
-from kgauge.measure.sampler import Sampler
+from kgauge.measure.sampler.sampler import Sampler
 
 TIMERS = ("cuda_event", "globaltimer")
 

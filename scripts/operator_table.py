@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from kgauge.integrations.numpy_spellings import NUMPY_SPELLINGS
-from kgauge.integrations.torch_fuse.spellings import SPELLINGS
-from kgauge.pointwise.operators import OPERATORS, Kind
+from kgauge.fusion.frontends.numpy.functions import NUMPY_FUNCTIONS
+from kgauge.fusion.frontends.torch.functions import FUNCTIONS
+from kgauge.fusion.ir.operators import OPERATORS, Kind
 
 PAGE = Path(__file__).parent.parent / "docs" / "operators.md"
 HEAD = """# Operators
@@ -56,10 +56,10 @@ def names(spellings, *namespaces):
 
 
 def page():
-    spelt_in_torch = [*SPELLINGS, "glu", "logsigmoid", "prelu", "softsign", "tanhshrink"]
+    spelt_in_torch = [*FUNCTIONS, "glu", "logsigmoid", "prelu", "softsign", "tanhshrink"]
     in_torch = names(spelt_in_torch, torch, torch.Tensor, torch.special, torch.nn.functional)
     rows = "".join(map(row, OPERATORS.values()))
-    return HEAD + rows + TAIL.format(torch=in_torch, numpy=names(NUMPY_SPELLINGS, np, np.ndarray))
+    return HEAD + rows + TAIL.format(torch=in_torch, numpy=names(NUMPY_FUNCTIONS, np, np.ndarray))
 
 
 if __name__ == "__main__":

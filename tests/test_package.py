@@ -1,6 +1,5 @@
 """What users get when they install kgauge."""
 
-import inspect
 import os
 import pkgutil
 import shutil
@@ -21,11 +20,10 @@ def test_importing_loads_no_framework_and_no_cuda_library():
     assert [name for name in ("torch", "triton", "cupy", "jax", "ray", "scipy", "numpy") if f"'{name}'" in loaded] == []
 
 
-def test_every_public_name_loads_and_no_module_shares_a_functions_name():
-    functions = {name for name in kg.__all__ if inspect.isfunction(getattr(kg, name))}
-    modules = {module.name.rpartition(".")[2] for module in pkgutil.walk_packages(kg.__path__, "kgauge.")}
-    assert len(functions) > 10
-    assert not functions & modules
+def test_every_public_name_loads_and_no_top_level_module_would_replace_one():
+    names = {name for name in kg.__all__ if callable(getattr(kg, name))}
+    assert len(names) == len(kg.__all__) > 40
+    assert not names & {module.name for module in pkgutil.iter_modules(kg.__path__)}
 
 
 def test_every_error_derives_from_one_base():

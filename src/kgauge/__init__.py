@@ -2,8 +2,11 @@
 
 import ast
 import importlib
+import sys
 from pathlib import Path
 from typing import Any
+
+from kgauge._moved import MovedModules
 
 __version__ = "0.1.0"
 
@@ -16,7 +19,8 @@ _MODULES = {
     for alias in statement.names
 }
 # A star import must not need an optional framework.
-__all__ = sorted(name for name, module in _MODULES.items() if not module.startswith("kgauge.integrations"))
+__all__ = sorted(_MODULES.keys() - {"torch_backend"})
+sys.meta_path.append(MovedModules())
 
 
 def __getattr__(name: str) -> Any:

@@ -9,8 +9,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from kgauge.counters import counting, replay
-from kgauge.counters.live import KernelSlice
+from kgauge.counters import count, replay
+from kgauge.counters.live.collector import KernelSlice
 from kgauge.cupti import activity, holder, library, profiler_calls, range_profiler, range_stream
 from kgauge.cupti.activity_rows import ROW, Activity
 from kgauge.runtime.cuda import driver
@@ -172,7 +172,7 @@ class ScriptedGpu:
     @contextlib.contextmanager
     def record(self, who, **_):
         assert not self.running, "recording adds instructions to the kernels"
-        recording, first = activity.Recording(), len(self.kernels)
+        recording, first = activity.ActivityRecorder(), len(self.kernels)
         with holder.hold("activity", who):
             yield recording
         kernels = self.kernels[first:]
@@ -195,6 +195,6 @@ def scripted(monkeypatch):
     )
     monkeypatch.setattr(range_profiler, "chip_of", range_profiler.chip_of.__wrapped__)
     monkeypatch.setattr(activity, "record", gpu.record)
-    monkeypatch.setattr(counting, "default_platform", lambda _: gpu.platform)
+    monkeypatch.setattr(count, "default_platform", lambda _: gpu.platform)
     monkeypatch.setattr(replay, "flusher_on", lambda _: lambda _: None)
     return gpu

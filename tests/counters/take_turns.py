@@ -9,7 +9,7 @@ import traceback
 import torch
 
 import kgauge as kg
-from kgauge.counters.overview import DRAM_READ, DURATION
+from kgauge.counters.metrics.overview import DRAM_READ, DURATION
 
 x, tally = torch.ones(1 << 26, device="cuda"), torch.zeros(1, device="cuda")
 x.sin_().cos_()

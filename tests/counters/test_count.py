@@ -7,14 +7,14 @@ import pytest
 from rich.console import Console
 
 import kgauge as kg
-from kgauge.counters.overview import DRAM_READ, OVERVIEW
-from kgauge.counters.rows import count_point
+from kgauge.counters.metrics.overview import DRAM_READ, OVERVIEW
 from kgauge.cupti import holder, library
 from kgauge.cupti.profiler_host import supported_chips
 from kgauge.errors import CountersError, InputError
-from kgauge.measure.benchmark_file import BenchmarkPoint
-from kgauge.report.count_table import count_view, write_counts
 from kgauge.runtime.cuda import driver
+from kgauge.suite.benchmark_file import BenchmarkPoint
+from kgauge.suite.count_table import count_view, write_counts
+from kgauge.suite.counts import count_point
 
 from json_fields import fields
 

@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from kgauge.counters.live import LiveCounters
-from kgauge.counters.overview import COMPUTE, DRAM, L2_HITS, MEMORY
+from kgauge.counters.live.collector import LiveCounters
+from kgauge.counters.metrics.overview import COMPUTE, DRAM, L2_HITS, MEMORY
 from kgauge.cupti import range_stream
 from kgauge.errors import CountersError, InputError
 
@@ -114,7 +114,7 @@ def test_without_the_callback_an_overflow_is_counted(scripted):
 
 def test_without_the_callback_the_buffer_is_emptied_at_zones(scripted, monkeypatch):
     scripted.subscription_taken = True
-    monkeypatch.setattr("kgauge.counters.live._UNWATCHED_RENEWAL_S", 0)
+    monkeypatch.setattr("kgauge.counters.live.collector._UNWATCHED_RENEWAL_S", 0)
     with counting(scripted) as live:
         for _ in range(3):
             with zone(live, "step"):

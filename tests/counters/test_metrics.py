@@ -3,10 +3,11 @@
 import pytest
 
 import kgauge as kg
-from kgauge.counters import overview, traffic
-from kgauge.counters.catalog import catalog_of, parse_names
-from kgauge.counters.live import one_pass_schedule
-from kgauge.counters.overview import COMPUTE, DRAM, L2_HITS, MEMORY, OVERVIEW
+from kgauge.counters.analysis import traffic
+from kgauge.counters.live.collector import one_pass_schedule
+from kgauge.counters.metrics import overview
+from kgauge.counters.metrics.catalog import catalog_of, parse_names
+from kgauge.counters.metrics.overview import COMPUTE, DRAM, L2_HITS, MEMORY, OVERVIEW
 from kgauge.errors import CountersError, InputError
 
 from processes import run_kgauge

@@ -4,8 +4,8 @@ import json
 import pytest
 
 import kgauge as kg
-from kgauge.counters.occupancy import limits_of, theoretical_occupancy
-from kgauge.counters.overview import COMPUTE, DRAM, DRAM_READ
+from kgauge.counters.analysis.occupancy import limits_of, theoretical_occupancy
+from kgauge.counters.metrics.overview import COMPUTE, DRAM, DRAM_READ
 from kgauge.errors import CountersError
 from kgauge.runtime.selection import default_platform
 

@@ -5,7 +5,7 @@ import pytest
 from kgauge.cupti import library
 from kgauge.cupti.profiler_calls import CALLS
 from kgauge.errors import CompileError
-from kgauge.runtime import native
+from kgauge.runtime.compile import native
 
 HEADERS = ("cupti_target", "cupti_profiler_target", "cupti_profiler_host", "cupti_range_profiler")
 

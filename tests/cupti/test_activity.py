@@ -6,8 +6,8 @@ import pytest
 
 import kgauge as kg
 from kgauge.cupti import activity, activity_rows, holder, library
-from kgauge.runtime import native
-from kgauge.timeline.losses import activity_notes
+from kgauge.runtime.compile import native
+from kgauge.timeline.analysis.losses import activity_notes
 
 RECORDS = """
 #include <cupti_activity.h>

@@ -7,12 +7,12 @@ import time
 import pytest
 
 import kgauge as kg
-from kgauge.measure import rig
-from kgauge.measure.clock_sync import ClockMap, read_clocks
-from kgauge.measure.gate import DelayGate
-from kgauge.measure.kernels import kernels_on
+from kgauge.measure.sampler import harness
 from kgauge.measure.self_test import try_timers
-from kgauge.runtime.libraries import current_stream
+from kgauge.measure.timers.clock_sync import ClockMap, read_clocks
+from kgauge.measure.timers.gate import DelayGate
+from kgauge.measure.timers.kernels import kernels_on
+from kgauge.runtime.arrays.libraries import current_stream
 from kgauge.runtime.selection import default_platform
 
 pytestmark = pytest.mark.gpu
@@ -65,7 +65,7 @@ def test_a_slow_host():
 
 @pytest.mark.parametrize("timer", ["cuda_event", "globaltimer"])
 def test_the_delay_kernel_stands_in_for_the_gate(monkeypatch, timer):
-    monkeypatch.setattr(rig.Rig, "gate", property(lambda self: DelayGate(self.platform)))
+    monkeypatch.setattr(harness.Harness, "gate", property(lambda self: DelayGate(self.platform)))
     m = kg.bench(slow_host, timer=timer)
     assert m.median_us == about(10)
     assert "synchronizes" not in codes(m)

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 
 import kgauge as kg
-from kgauge.measure.cupti_timer import Record, reading_of
-from kgauge.measure.kernels import Kernels, kernels_on, program
-from kgauge.measure.peaks import peak_flops_per_s
-from kgauge.measure.rig import Flusher
-from kgauge.measure.rotation import plan_ring
+from kgauge.measure.sampler.harness import Flusher
+from kgauge.measure.sampler.peaks import peak_flops_per_s
+from kgauge.measure.sampler.rotation import plan_ring
+from kgauge.measure.timers.cupti_timer import Record, reading_of
+from kgauge.measure.timers.kernels import Kernels, kernels_on, program
 from kgauge.measure.work import dispatches_later
-from kgauge.runtime.cuda.compiler import compile_cubin
+from kgauge.runtime.compile.cubin import compile_cubin
 from kgauge.runtime.selection import default_platform
 
 QUICK = {"max_time_s": 0}
@@ -40,7 +40,7 @@ def test_the_timer_kernels_compile(arch):
 def test_the_flush_writes_twice_the_size_of_l2_and_only_reads_the_rest(monkeypatch):
     platform = default_platform()
     monkeypatch.setattr(platform, "info", platform.info._replace(l2_bytes=4096, sm_count=1))
-    monkeypatch.setattr("kgauge.measure.rig.kernels_on", Kernels)
+    monkeypatch.setattr("kgauge.measure.sampler.harness.kernels_on", Kernels)
     flush = Flusher(platform)
     flush(0)
     written, read = flush._buffer.host.view(np.uint64).reshape(2, -1)

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import kgauge as kg
-from kgauge.measure import card
 from kgauge.measure.options import Options
-from kgauge.measure.sampler import Sampler
+from kgauge.measure.sampler.sampler import Sampler
+from kgauge.runtime import nvml
 
 from scripted_gpu import COLD_US, FLOOR_US, SIDE
 
@@ -158,7 +158,7 @@ def test_negative_event_times_are_never_kept(scripted, monkeypatch):
     scripted.events_run_backwards = True
     with pytest.raises(kg.MeasureError, match='timer="globaltimer"'):
         kg.bench(scripted.run, (10,))
-    monkeypatch.setattr(card, "confidential_compute", lambda: True)
+    monkeypatch.setattr(nvml, "confidential_compute", lambda: True)
     m = kg.bench(scripted.run, (10,), cache="warm")
     assert (m.timer, m.median_us) == ("globaltimer", pytest.approx(10 + FLOOR_US, abs=0.01))
 
@@ -172,7 +172,7 @@ def test_events_that_turn_negative_after_calibration_are_an_error(scripted):
 
 def test_a_card_that_throttles_throughout_still_gives_a_result(scripted, monkeypatch):
     answers = {"nvmlDeviceGetCurrentClocksThrottleReasons": 0x05, "nvmlDeviceGetComputeRunningProcesses": [1, 2]}
-    monkeypatch.setattr(card.Card, "_query", lambda self, function: answers[function])
+    monkeypatch.setattr(nvml.GpuMonitor, "_query", lambda self, function: answers[function])
     m = kg.bench(scripted.run, (10,))
     assert len(m.samples_us) >= 6
     assert "power limit" in dict(m.warnings)["throttled"]
@@ -300,7 +300,7 @@ def test_verdicts_and_speedups(scripted):
 
 
 def test_calls_that_outlast_the_default_budget_still_get_a_verdict(scripted, monkeypatch):
-    monkeypatch.setattr("kgauge.measure.sampling.default_budget_s", lambda sample_us: 0)
+    monkeypatch.setattr("kgauge.measure.bench.default_budget_s", lambda sample_us: 0)
     assert kg.compare({"a": lambda: scripted.run(90), "b": lambda: scripted.run(9)})["b"].verdict == "faster"
 
 

@@ -4,12 +4,12 @@ import pynvml
 import pytest
 
 import kgauge as kg
-from kgauge.measure import card
-from kgauge.measure.timer_choice import announced, choose_timer
+from kgauge.measure.timers.choice import announced, choose_timer
+from kgauge.runtime import nvml
 
 
 @pytest.fixture
-def nvml(monkeypatch):
+def script_nvml(monkeypatch):
     """Scripts the two C functions under the real binding."""
 
     def script(feature=0, multi_gpu=0, settings_status=0, state=0, state_status=0):
@@ -24,10 +24,10 @@ def nvml(monkeypatch):
         functions = {"nvmlSystemGetConfComputeSettings": settings, "nvmlSystemGetConfComputeState": old_state}
         monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer", functions.__getitem__)
 
-    monkeypatch.setattr(card, "_nvml", lambda: pynvml)
-    card.confidential_compute.cache_clear()
+    monkeypatch.setattr(nvml, "_nvml", lambda: pynvml)
+    nvml.confidential_compute.cache_clear()
     yield script
-    card.confidential_compute.cache_clear()
+    nvml.confidential_compute.cache_clear()
 
 
 @pytest.mark.parametrize(
@@ -43,13 +43,13 @@ def nvml(monkeypatch):
         ({"settings_status": pynvml.NVML_ERROR_UNKNOWN, "feature": 1, "state": 1}, "cuda_event"),
     ],
 )
-def test_confidential_compute_is_detected(nvml, answers, timer):
-    nvml(**answers)
+def test_confidential_compute_is_detected(script_nvml, answers, timer):
+    script_nvml(**answers)
     assert choose_timer("auto", "cuda").name == timer
 
 
-def test_the_order_of_precedence(nvml, monkeypatch):
-    nvml(feature=1)
+def test_the_order_of_precedence(script_nvml, monkeypatch):
+    script_nvml(feature=1)
     monkeypatch.setenv("TLLM_PROFILING_TIMER", "cuda_event")
     assert choose_timer("auto", "cuda")[:2] == ("cuda_event", "TLLM_PROFILING_TIMER asks for it")
     monkeypatch.setenv("KGAUGE_TIMER", "globaltimer")

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 import kgauge as kg
-from kgauge.measure.clock_sync import ClockMap, ClockPoint, _ClockReader, read_clocks, tightest_point
-from kgauge.measure.kernels import kernels_on, map_words
-from kgauge.measure.rounds import Round, Rounds, round_of
+from kgauge.measure.timers.clock_sync import ClockMap, ClockPoint, _ClockReader, read_clocks, tightest_point
+from kgauge.measure.timers.kernels import kernels_on, map_words
 from kgauge.measure.worker import Moments
 from kgauge.runtime.selection import default_platform
+from kgauge.suite.rounds import Round, Rounds, round_of
 
 EPOCH = 1_800_000_000_000_000_001
 
@@ -82,7 +82,7 @@ def test_ping_pong_against_the_real_kernel():
     assert reader._ping_pong(shared) == []  # a launch that blocks cannot answer
     reader._kernels = Asynchronous()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("kgauge.measure.clock_sync._TIMEOUT_NS", 10**10)
+        patch.setattr("kgauge.measure.timers.clock_sync._TIMEOUT_NS", 10**10)
         exchanges = reader._ping_pong(shared)
     threads[0].join()
     assert len(exchanges) == 32 and all(before <= device <= after for before, device, after in exchanges)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import kgauge as kg
-from kgauge.tuner.sources import source_of
+from kgauge.tuner.candidates.sources import source_of
 
 from processes import run_kgauge, run_python
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import kgauge as kg
-from kgauge.runtime import cache
-from kgauge.runtime.cuda.compiler import compile_cubin
-from kgauge.runtime.program import Program
+from kgauge.runtime.compile import cache
+from kgauge.runtime.compile.cubin import compile_cubin
+from kgauge.runtime.compile.program import Program
 
 
 @pytest.fixture

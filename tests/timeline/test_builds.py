@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import kgauge as kg
-from kgauge.runtime.cuda.compiler import compile_cubin
-from kgauge.timeline.variants import add_parameter, variants_of
+from kgauge.runtime.compile.cubin import compile_cubin
+from kgauge.timeline.scopes.variants import add_parameter, variants_of
 
 EXAMPLE = Path(__file__).parents[2] / "examples/producer_consumer.cu"
 

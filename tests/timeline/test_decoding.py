@@ -10,10 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kgauge as kg
-from kgauge.timeline import decoding
-from kgauge.timeline.decoding import decode
-from kgauge.timeline.layout import ScopeOptions, choose_layout
-from kgauge.timeline.summary import busy_ns_by_sm
+from kgauge.timeline.analysis.summary import busy_ns_by_sm
+from kgauge.timeline.scopes import decoding
+from kgauge.timeline.scopes.decoding import decode
+from kgauge.timeline.scopes.layout import ScopeOptions, choose_layout
 
 WRAP = 2**43
 RECORDED = Path(__file__).parent / "fixtures/buffers.npz"

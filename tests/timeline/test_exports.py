@@ -10,11 +10,12 @@ from hypothesis import strategies as st
 
 import kgauge as kg
 from kgauge.cupti.activity_rows import CALL, KERNEL, ROW, Activity
-from kgauge.measure.clock_sync import ClockMap
-from kgauge.timeline import chrome_file, gpu_activity
+from kgauge.measure.timers.clock_sync import ClockMap
+from kgauge.timeline.analysis.summary import Summary
+from kgauge.timeline.collectors import gpu_activity
+from kgauge.timeline.files import chrome
+from kgauge.timeline.files.tracks import Slice, draw, lanes
 from kgauge.timeline.recorded import Plot, Recorded, kernel_around, short_name
-from kgauge.timeline.summary import Summary
-from kgauge.timeline.tracks import Slice, draw, lanes
 from kgauge.timeline.zones import Span
 
 AWKWARD = '[bold]"x"\\ \n\x1b[2J é \udc80'
@@ -139,7 +140,7 @@ def test_a_graph_launch_overlapping_kernels_and_plots(export):
 
 
 def test_files_carry_their_format_version():
-    document = json.loads(chrome_file.encode(draw(Recorded(0, 1, "H100"), None)))
+    document = json.loads(chrome.encode(draw(Recorded(0, 1, "H100"), None)))
     assert (document["otherData"]["format"], document["otherData"]["version"]) == ("kgauge-trace", 1)
 
 
@@ -152,7 +153,7 @@ def test_lanes_keep_every_slice_and_never_cross_two(spans):
 
 @given(st.integers(0, 10**14))
 def test_microseconds_truncate_back_to_the_same_nanosecond(ns):
-    assert int(json.loads(json.dumps(chrome_file.microseconds(ns))) * 1000) == ns
+    assert int(json.loads(json.dumps(chrome.microseconds(ns))) * 1000) == ns
 
 
 @pytest.mark.parametrize("ticks_per_ns", [1, 2.118])

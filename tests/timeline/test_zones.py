@@ -6,7 +6,7 @@ import time
 import pytest
 
 import kgauge as kg
-from kgauge.runtime.cuda import toolkit
+from kgauge.runtime.compile import toolkit
 from kgauge.timeline import zones
 
 from processes import run_python

@@ -1,6 +1,6 @@
 import pytest
 
-from kgauge.tuner import racing
+from kgauge.tuner.race import racing
 
 
 @pytest.fixture(autouse=True)

@@ -8,8 +8,8 @@ import numpy as np
 import torch.distributed as dist
 
 import kgauge as kg
-from kgauge.integrations import distributed_executor
-from kgauge.tuner.lab import Lab
+from kgauge.tuner.executors import distributed
+from kgauge.tuner.race.evaluator import Evaluator
 
 rank = int(sys.argv[1])
 dist.init_process_group("gloo", init_method=f"file://{sys.argv[2]}", rank=rank, world_size=2)
@@ -26,8 +26,8 @@ def decorated(name, **options):
 
 x, found = np.ones(4), {}
 dist.barrier()
-screened, screen = [], Lab.screen
-Lab.screen = lambda self, config, *rest: screened.append(config["n"]) or screen(self, config, *rest)
+screened, screen = [], Evaluator.screen
+Evaluator.screen = lambda self, config, *rest: screened.append(config["n"]) or screen(self, config, *rest)
 result = kg.tune(double, {"n": range(12)}, (x,), executor="distributed")
 found["tune"] = [result.best, len(result.trials)]
 found["screened"] = list(screened)
@@ -44,7 +44,7 @@ for name in ("one has it", "one has it, serving"):
 decorated("each has its own")(x)
 found["each has its own"] = decorated("each has its own", executor="distributed").config_for(x)
 
-distributed_executor.ARRIVAL_S, alone = 0.2, decorated("late", executor="distributed")
+distributed.ARRIVAL_S, alone = 0.2, decorated("late", executor="distributed")
 if rank == 1:
     dist.barrier()
 found["late"] = alone.config_for(x)

@@ -56,8 +56,8 @@ def scenario(address):
     import numpy as np
 
     import kgauge as kg
-    from kgauge.integrations import ray_executor
-    from kgauge.tuner.store import Store
+    from kgauge.tuner.executors import ray
+    from kgauge.tuner.store.directory import Store
 
     found = {}
     (first := HOME / "first").mkdir()
@@ -75,8 +75,8 @@ def scenario(address):
     found["command"] = done.returncode or done.stdout.count(" tuned "), done.stderr[-2000:] * bool(done.returncode)
     found["stored"] = [entry.config for entry in Store().entries()]
 
-    real = ray_executor.card_here
-    ray_executor.card_here = lambda name: real(name) if os.environ["CUDA_VISIBLE_DEVICES"] == "1" else "another model"
+    real = ray.gpu_here
+    ray.gpu_here = lambda name: real(name) if os.environ["CUDA_VISIBLE_DEVICES"] == "1" else "another model"
     (second := HOME / "second").mkdir()
     kg.tune(increment, {"how": hows[4:]}, (x, str(second)), executor="ray")
     found["gpus of the right model"] = sorted({gpu for _, gpu in calls_in(second)})

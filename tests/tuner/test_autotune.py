@@ -10,7 +10,7 @@ import torch
 import kgauge as kg
 from kgauge.runtime.sim.platform import SimPlatform
 from kgauge.tuner.resolver import choose_config
-from kgauge.tuner.store import Store
+from kgauge.tuner.store.directory import Store
 
 SPACE = {"ms": [2, 0]}
 

@@ -68,7 +68,7 @@ def unstartable_ray(monkeypatch):
 
 @needs_ray
 def test_kgauge_never_starts_a_cluster(unstartable_ray):
-    from kgauge.integrations.ray_executor import connection_to
+    from kgauge.tuner.executors.ray import connection_to
 
     with pytest.raises(kg.SetupError, match="a cluster that you have started"):
         kg.tune(lambda n: n, {"n": [1]}, executor="ray")

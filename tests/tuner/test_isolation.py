@@ -8,11 +8,11 @@ import pytest
 import torch
 
 import kgauge as kg
-from kgauge.runtime.libraries import view_of
-from kgauge.tuner.lab import Task
+from kgauge.runtime.arrays.libraries import view_of
+from kgauge.tuner.candidates.tunables import Tunable
+from kgauge.tuner.executors.serialization import pack, unpack
 from kgauge.tuner.options import TuneOptions
-from kgauge.tuner.shipping import pack, unpack
-from kgauge.tuner.tunables import Tunable
+from kgauge.tuner.race.evaluator import Task
 
 from processes import run_python
 

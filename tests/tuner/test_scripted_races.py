@@ -3,8 +3,11 @@
 import pytest
 
 import kgauge as kg
-from kgauge.measure import card, cupti_timer, sampler
-from kgauge.tuner import driver, lab
+from kgauge.measure.sampler import sampler
+from kgauge.measure.timers import cupti_timer
+from kgauge.runtime import nvml
+from kgauge.tuner import driver
+from kgauge.tuner.race import evaluator
 
 from scripted_gpu import FLOOR_US, SIDE, ScriptedGpu
 
@@ -12,10 +15,10 @@ from scripted_gpu import FLOOR_US, SIDE, ScriptedGpu
 @pytest.fixture
 def gpu(monkeypatch):
     gpu = ScriptedGpu()
-    for module in (lab, driver):
+    for module in (evaluator, driver):
         monkeypatch.setattr(module, "platform_for", lambda arrays: gpu)
     monkeypatch.setattr(cupti_timer, "activity", gpu)
-    monkeypatch.setattr(card, "confidential_compute", lambda: False)
+    monkeypatch.setattr(nvml, "confidential_compute", lambda: False)
     return gpu
 
 

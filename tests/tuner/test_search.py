@@ -5,8 +5,8 @@ import statistics
 import pytest
 
 import kgauge as kg
-from kgauge.tuner.racing import Drawn, race
-from kgauge.tuner.spaces import Space
+from kgauge.tuner.race.racing import Drawn, race
+from kgauge.tuner.search.spaces import Space
 
 
 def test_a_space_of_a_billion_is_sampled_and_its_optimum_is_neared():
@@ -91,7 +91,7 @@ def noisy_race(true_us, seed, default=0):
 
 
 def test_a_race_finds_a_three_percent_lead_and_spends_little_on_losers(monkeypatch):
-    monkeypatch.setattr("kgauge.tuner.racing._PATIENCE_S", 60)
+    monkeypatch.setattr("kgauge.tuner.race.racing._PATIENCE_S", 60)
     true_us = [300, *(100 * 1.03**k for k in range(47))]
     races = [noisy_race(true_us, seed) for seed in range(40)]
     assert sum(state.ranking[0] == 1 for state in races) >= 38
@@ -101,6 +101,6 @@ def test_a_race_finds_a_three_percent_lead_and_spends_little_on_losers(monkeypat
 
 
 def test_equal_leaders_are_not_called_faster(monkeypatch):
-    monkeypatch.setattr("kgauge.tuner.racing._PATIENCE_S", 60)
+    monkeypatch.setattr("kgauge.tuner.race.racing._PATIENCE_S", 60)
     races = [noisy_race([100, 100, 100], seed) for seed in range(40)]
     assert sum(state.margin_over(state.ranking[1]).verdict == "faster" for state in races) <= 2

@@ -11,8 +11,8 @@ from typer.testing import CliRunner
 
 import kgauge as kg
 from kgauge.cli.app import build_app
-from kgauge.tuner.entries import read_entries
-from kgauge.tuner.store import Store
+from kgauge.tuner.store.directory import Store
+from kgauge.tuner.store.entries import read_entries
 
 from processes import ROOT, run_kgauge
 
@@ -76,8 +76,8 @@ def test_a_store_that_cannot_be_written_costs_only_a_warning(empty_store, caplog
 WRITER = """
 import dataclasses, sys
 from pathlib import Path
-from kgauge.tuner.entries import read_entries
-from kgauge.tuner.store import Store
+from kgauge.tuner.store.entries import read_entries
+from kgauge.tuner.store.directory import Store
 (entry,), writer = read_entries(Path(sys.argv[1])), int(sys.argv[2])
 print("ready", flush=True)
 sys.stdin.readline()

@@ -90,7 +90,7 @@ def test_a_launcher_and_kg_tune_take_triton_configs(jit, device):
 
 
 def test_an_edit_to_a_kernel_that_is_called_changes_the_source(tmp_path, monkeypatch):
-    from kgauge.tuner.sources import source_of
+    from kgauge.tuner.candidates.sources import source_of
 
     def digest(name, factor):
         text = f"import triton\n@triton.jit\ndef inner(x):\n    return x * {factor}\n"

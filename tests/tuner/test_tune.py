@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import kgauge as kg
-from kgauge.measure import snapshots
+from kgauge.verify import snapshots
 
 SCALE = """
 #include <kgauge/ptx.cuh>
@@ -31,7 +31,7 @@ def pause(ms):
 
 
 def test_the_fastest_wins_and_its_margins_have_intervals(monkeypatch):
-    monkeypatch.setattr("kgauge.tuner.racing._PATIENCE_S", 60)
+    monkeypatch.setattr("kgauge.tuner.race.racing._PATIENCE_S", 60)
     result = kg.tune(pause, {"ms": [8, 0, 2, 12]}, check=False)
     assert (result.best, result.platform) == ({"ms": 0}, "sim")
     assert (result.over_runner_up.config, result.over_default.config) == ({"ms": 2}, {"ms": 8})

@@ -12,8 +12,8 @@ from kgauge.errors import KgaugeError
 
 BAD_INPUT = 2
 
-# The module cli/NAME_command.py defines `command`: a function, or a Typer for a group.
-_COMMANDS = sorted(path.stem.removesuffix("_command") for path in Path(__file__).parent.glob("*_command.py"))
+# The module cli/commands/NAME.py defines `command`: a function, or a Typer for a group.
+_COMMANDS = sorted(path.stem for path in Path(__file__).with_name("commands").glob("[a-z]*.py"))
 
 
 def _print_version(wanted: bool) -> None:
@@ -31,7 +31,7 @@ def _options(
 def build_app(arguments: list[str]) -> typer.Typer:
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, callback=_options)
     for name in [name for name in _COMMANDS if [name] == arguments[:1]] or _COMMANDS:
-        command = importlib.import_module(f"kgauge.cli.{name}_command").command
+        command = importlib.import_module(f"kgauge.cli.commands.{name}").command
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name)
         else:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from kgauge.cli.options import check_writable
 from kgauge.errors import InputError
-from kgauge.runtime.storage import write_atomically
+from kgauge.storage.atomic import write_atomically
 
 STDOUT = Path("-")
 INTERRUPTED = 130

@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 from kgauge.counters.launches import Work, work_in
 from kgauge.cupti import activity
 from kgauge.errors import CountersError
-from kgauge.measure.rig import flusher_on
-from kgauge.measure.snapshots import Snapshot
-from kgauge.runtime.libraries import arrays_in, current_stream, library_of
+from kgauge.measure.sampler.harness import flusher_on
+from kgauge.runtime.arrays.libraries import arrays_in, current_stream, library_of
 from kgauge.runtime.platform import Platform
+from kgauge.verify.snapshots import Snapshot
 
 T = TypeVar("T")
 

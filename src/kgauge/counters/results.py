@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import overload
 
 from kgauge.counters.launches import short_name
-from kgauge.counters.overview import format_value, label
+from kgauge.counters.metrics.overview import format_value, label
 from kgauge.runtime import plugins
 from kgauge.runtime.platform import Dim3
 

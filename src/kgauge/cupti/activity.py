@@ -68,7 +68,7 @@ def collect(dropped: int = 0) -> Activity:
     return found.where(found["label"] != found.labels.index(_OTHER_CALL)) if _OTHER_CALL in found.labels else found
 
 
-class Recording:
+class ActivityRecorder:
     """Synchronise the GPU before `take` and before the end: unfinished work has no time, and counts as `untimed`."""
 
     def __init__(self) -> None:
@@ -89,10 +89,10 @@ class Recording:
 
 
 @contextlib.contextmanager
-def record(who: str, *, transfers: bool = False, calls: bool = False) -> Iterator[Recording]:
+def record(who: str, *, transfers: bool = False, calls: bool = False) -> Iterator[ActivityRecorder]:
     """Record the kernels of all threads and devices; with `transfers` copies and memsets; with `calls` API calls."""
     cupti, ours = library.load(), callbacks()
-    recording = Recording()
+    recording = ActivityRecorder()
     with holder.hold("activity", who), contextlib.ExitStack() as undo:
         # torch.profiler leaves its own callbacks behind, and its clock counts processor cycles.
         library.check(cupti.cuptiActivityRegisterTimestampCallback(ours.kg_now), "set CUPTI's clock")

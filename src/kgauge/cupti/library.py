@@ -6,9 +6,8 @@ import re
 from pathlib import Path
 
 from kgauge.errors import CuptiError, SetupError
-from kgauge.runtime import native
-from kgauge.runtime.cache import Artifact, cache_key, cached
-from kgauge.runtime.cuda import toolkit
+from kgauge.runtime.compile import native, toolkit
+from kgauge.runtime.compile.cache import Artifact, cache_key, cached
 
 _CURES = {
     15: "CUPTI could not start. Check nvidia-smi, and that the driver is at least as new as the CUDA libraries.",

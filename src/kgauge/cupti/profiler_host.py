@@ -52,7 +52,7 @@ class Host:
         return Properties(*((text or b"").decode() for text in (found.pDescription, found.pHwUnit, found.pDimUnit)))
 
 
-class Schedule:
+class PassSchedule:
     """Which counters to read in which pass, for a list of metrics."""
 
     def __init__(self, chip: str, metrics: Sequence[str]) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from kgauge.cupti import holder
 from kgauge.cupti import profiler_calls as calls
-from kgauge.cupti.profiler_host import Schedule
+from kgauge.cupti.profiler_host import PassSchedule
 from kgauge.errors import CountersError, CuptiError
 from kgauge.runtime.cuda.platform import CudaPlatform
 
@@ -36,7 +36,7 @@ class RangeProfiler:
     An automatic range is one kernel and nothing else. A user range is whatever lies between `push` and `pop`.
     """
 
-    def __init__(self, context: int, handle: int, schedule: Schedule, capacity: int, automatic: bool) -> None:
+    def __init__(self, context: int, handle: int, schedule: PassSchedule, capacity: int, automatic: bool) -> None:
         self.context = context
         self.schedule, self.automatic = schedule, automatic
         own, count = {"pRangeProfilerObject": handle}, len(schedule.metrics)
@@ -101,7 +101,7 @@ class RangeProfiler:
 
 @contextlib.contextmanager
 def enabled(
-    who: str, platform: CudaPlatform, schedule: Schedule, *, capacity: int, automatic: bool
+    who: str, platform: CudaPlatform, schedule: PassSchedule, *, capacity: int, automatic: bool
 ) -> Iterator[RangeProfiler]:
     """Hold the GPU's counters. Nothing else on the machine can profile until they are released."""
     try:

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from kgauge.display.text import one_line
 from kgauge.errors import InputError
-from kgauge.measure import regression
 from kgauge.measure.measurement import Measurement
-from kgauge.measure.results import Results, Row, Run, by_key, environment_of
-from kgauge.report.plain_tables import one_line
-from kgauge.report.result_files import from_json, read_results, to_json
 from kgauge.runtime.selection import default_platform
-from kgauge.runtime.storage import write_atomically
+from kgauge.storage.atomic import write_atomically
+from kgauge.suite import regression
+from kgauge.suite.result_files import from_json, read_results, to_json
+from kgauge.suite.results import Results, Row, Run, by_key, environment_of
 
 
 class Ledger:

@@ -48,7 +48,7 @@ def pytest_configure(config: pytest.Config) -> None:
 @pytest.fixture
 def kgauge_bench(request: pytest.FixtureRequest) -> Callable[..., "Measurement"]:
     """`kg.bench`, whose result is also saved and compared. `name=` tells several calls in one test apart."""
-    from kgauge.measure.sampling import bench
+    from kgauge.measure.bench import bench
 
     calls = itertools.count(1)
 

@@ -20,7 +20,7 @@ import threading
 import triton
 import triton.language as tl
 
-from kgauge.timeline.layout import name_words, scope_id
+from kgauge.timeline.scopes.layout import name_words, scope_id
 
 __all__ = ["begin", "end", "finish", "mark", "start"]
 

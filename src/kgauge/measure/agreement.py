@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from kgauge.errors import InputError
-from kgauge.measure.checks import Check, Close
-from kgauge.measure.snapshots import Snapshot, clone
 from kgauge.measure.work import bind, settle, visible_arrays
-from kgauge.runtime.arrays import is_jax
-from kgauge.runtime.libraries import library_of
+from kgauge.runtime.arrays.libraries import library_of
+from kgauge.runtime.arrays.view import is_jax
 from kgauge.runtime.platform import Platform
+from kgauge.verify.snapshots import Snapshot, clone
+from kgauge.verify.tolerances import Check, Close
 
 _VALUES = (numbers.Number, np.generic, str, bytes, tuple, list, dict)
 

@@ -9,7 +9,7 @@ from kgauge.runtime import plugins
 from kgauge.stats.location import median_interval
 
 
-class Caution(NamedTuple):
+class MeasurementWarning(NamedTuple):
     """A warning about a measurement. `code` is stable; the wording of `message` is not."""
 
     code: str
@@ -33,7 +33,7 @@ class Measurement:
     mode: str
     platform: str
     device: str
-    warnings: tuple[Caution, ...] = ()
+    warnings: tuple[MeasurementWarning, ...] = ()
     nbytes: float | None = None
     flops: float | None = None
     peak_bytes_per_s: float | None = None
@@ -106,3 +106,6 @@ def _rate_text(rate: float | None, scale: float, unit: str, share: float | None)
 
 def _share(rate: float | None, peak: float | None) -> float | None:
     return rate / peak if rate is not None and peak else None
+
+
+Caution = MeasurementWarning  # its name in released pickles

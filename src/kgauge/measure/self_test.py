@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from kgauge.errors import KgaugeError
-from kgauge.measure.kernels import kernels_on
-from kgauge.measure.sampling import bench
-from kgauge.runtime.libraries import current_stream
+from kgauge.measure.bench import bench
+from kgauge.measure.timers.kernels import kernels_on
+from kgauge.runtime.arrays.libraries import current_stream
 from kgauge.runtime.platform import Platform
 
 _SPINS_US = (2, 20, 200)

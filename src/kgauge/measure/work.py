@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from kgauge.errors import InputError, MeasureError
-from kgauge.runtime.arrays import is_jax
-from kgauge.runtime.libraries import ArrayLibrary, arrays_in, gpu_libraries, view_of
-from kgauge.runtime.platform import Graph, Platform
+from kgauge.runtime.arrays.libraries import ArrayLibrary, arrays_in, gpu_libraries, view_of
+from kgauge.runtime.arrays.view import is_jax
+from kgauge.runtime.platform import CapturedGraph, Platform
 
 
 def bind(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Callable[[], Any]:
@@ -62,7 +62,7 @@ def capturing_libraries(platform: Platform, arrays: Iterable[Any]) -> list[Array
     return [library for library in gpu_libraries(arrays) if library.current_stream(platform.device) is not None]
 
 
-def capture(work: Callable[[int], Any], platform: Platform, libraries: Sequence[ArrayLibrary]) -> Graph:
+def capture(work: Callable[[int], Any], platform: Platform, libraries: Sequence[ArrayLibrary]) -> CapturedGraph:
     """Record `work(stream)`, with `stream` current in all of `libraries`. The first one owns the graph."""
     if not libraries:
         return platform.capture(work)

@@ -8,11 +8,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 from kgauge.errors import InputError
-from kgauge.measure.inspection import capture_checked, inspect, run_untimed, why_no_graph
-from kgauge.measure.kernels import Words, kernels_on, map_words
-from kgauge.measure.rig import Job, borrow_rig
+from kgauge.measure.sampler.harness import Job, borrow_harness
+from kgauge.measure.sampler.inspection import capture_checked, inspect, run_untimed, why_no_graph
+from kgauge.measure.timers.kernels import Words, kernels_on, map_words
 from kgauge.measure.work import bind, cannot_capture, capturing_libraries, dispatches_later, settle, visible_arrays
-from kgauge.runtime.libraries import current_stream
+from kgauge.runtime.arrays.libraries import current_stream
 from kgauge.runtime.platform import Platform
 from kgauge.runtime.selection import default_platform, platform_on
 
@@ -134,16 +134,16 @@ class Worker:
         """Bind the call, run it a few times to compile it, and capture it into a graph with its two stamps."""
         mailbox, platform, call = self._open_mailbox(), self._platform, bind(fn, args, kwargs)
         job, stream, held = Job(call), current_stream(platform.device, args), (*args, *kwargs.values(), fn)
-        with borrow_rig(platform) as rig:
+        with borrow_harness(platform) as harness:
             result = run_untimed(job, platform)
             libraries = capturing_libraries(platform, visible_arrays((args, kwargs, result)))
             if not libraries or dispatches_later(result):  # sim, or no stream that could be captured
                 return Prepared(False, mailbox, lambda on: mailbox.stamped(call, on), held)
             seen = inspect(job, platform, stream)
-            if cause := why_no_graph(job, seen, libraries, rig, stream):
+            if cause := why_no_graph(job, seen, libraries, harness, stream):
                 raise cannot_capture(cause)
             launches = seen.launches and seen.launches + _STAMPS
-            graph = capture_checked(lambda side: mailbox.stamped(call, side), launches, libraries, rig, stream)
+            graph = capture_checked(lambda side: mailbox.stamped(call, side), launches, libraries, harness, stream)
         return Prepared(True, mailbox, graph.launch, held)
 
     def run_prepared(self, prepared: Prepared) -> RunTiming:

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from kgauge.errors import InputError
-from kgauge.runtime.arrays import ArrayView
+from kgauge.runtime.arrays.view import ArrayView
+from kgauge.runtime.compile.signature import Parameter
 from kgauge.runtime.platform import Buffer, Platform
-from kgauge.runtime.signature import Parameter
 from kgauge.runtime.tensor_maps import TensorMap
 
 _CTYPES = (ctypes._SimpleCData, ctypes.Structure, ctypes.Union, ctypes.Array, ctypes._Pointer)

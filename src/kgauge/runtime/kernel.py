@@ -9,10 +9,10 @@ from typing import Any
 from kgauge.errors import InputError
 from kgauge.runtime import observer
 from kgauge.runtime.arguments import pack_arguments
-from kgauge.runtime.arrays import HOST, common_device
-from kgauge.runtime.libraries import current_stream, library_of, stream_handle
+from kgauge.runtime.arrays.libraries import current_stream, library_of, stream_handle
+from kgauge.runtime.arrays.view import HOST, common_device
+from kgauge.runtime.compile.program import Program
 from kgauge.runtime.platform import Buffer, Dim3, Function, LaunchConfig, Platform
-from kgauge.runtime.program import Program
 from kgauge.runtime.selection import default_platform, platform_on
 from kgauge.runtime.tensor_maps import TensorMap
 
@@ -76,7 +76,7 @@ class Kernel:
 
     def ptx(self, arch: str | None = None) -> str:
         """The PTX that NVRTC gives. With an `arch`, here or in the constructor, it needs no GPU."""
-        from kgauge.runtime.cuda.compiler import compile_ptx
+        from kgauge.runtime.compile.cubin import compile_ptx
 
         return compile_ptx(self._program, arch or self._program.arch or default_platform().info.arch)
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+from kgauge.runtime.compile.program import Program
 from kgauge.runtime.platform import Function, LaunchConfig, Platform
-from kgauge.runtime.program import Program
 
 
 class Launch(NamedTuple):

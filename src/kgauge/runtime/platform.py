@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from kgauge.errors import InputError
+from kgauge.runtime.compile.program import Program
+from kgauge.runtime.compile.signature import Parameter
 from kgauge.runtime.device import DeviceInfo
-from kgauge.runtime.program import Program
-from kgauge.runtime.signature import Parameter
 from kgauge.runtime.tensor_maps import TensorMapSpec
 
 Dim3 = tuple[int, int, int]
@@ -47,7 +47,7 @@ class Buffer:
         self.host = host  # where the host can see the memory: a NumPy array of its bytes
 
 
-class Graph(Protocol):
+class CapturedGraph(Protocol):
     def launch(self, stream: int) -> None:
         """Replay the recorded work."""
 
@@ -120,5 +120,5 @@ class Platform(abc.ABC):
     def is_capturing(self, stream: int) -> bool: ...
 
     @abc.abstractmethod
-    def capture(self, work: Callable[[int], Any]) -> Graph:
+    def capture(self, work: Callable[[int], Any]) -> CapturedGraph:
         """Record what `work(stream)` queues on a side stream. The graph keeps `work`'s result alive."""

@@ -6,18 +6,18 @@ from typing import Any
 
 _TABLE = {
     # Array libraries, by the top-level module of an array's type.
-    "library.torch": "kgauge.integrations.torch_arrays:LIBRARY",
-    "library.cupy": "kgauge.integrations.cupy_arrays:LIBRARY",
-    "library.numpy": "kgauge.integrations.numpy_arrays:LIBRARY",
+    "library.torch": "kgauge.runtime.arrays.torch:LIBRARY",
+    "library.cupy": "kgauge.runtime.arrays.cupy:LIBRARY",
+    "library.numpy": "kgauge.runtime.arrays.numpy:LIBRARY",
     # How each library spells pointwise functions.
-    "frontend.torch": "kgauge.integrations.torch_fuse.frontend:FRONTEND",
-    "frontend.cupy": "kgauge.integrations.cupy_frontend:FRONTEND",
-    "frontend.numpy": "kgauge.integrations.numpy_frontend:FRONTEND",
-    "compile.torch": "kgauge.integrations.torch_fuse.custom_op:call_in_graph",
-    "executor.ray": "kgauge.integrations.ray_executor:RayExecutor",
-    "executor.distributed": "kgauge.integrations.distributed_executor:DistributedExecutor",
-    "autotune.triton": "kgauge.integrations.triton_autotune:adapt",
-    "view.notebook": "kgauge.report.notebook:to_html",
+    "frontend.torch": "kgauge.fusion.launch.torch:FRONTEND",
+    "frontend.cupy": "kgauge.fusion.launch.cupy:FRONTEND",
+    "frontend.numpy": "kgauge.fusion.launch.numpy:FRONTEND",
+    "compile.torch": "kgauge.fusion.backend.custom_op:call_in_graph",
+    "executor.ray": "kgauge.tuner.executors.ray:RayExecutor",
+    "executor.distributed": "kgauge.tuner.executors.distributed:DistributedExecutor",
+    "autotune.triton": "kgauge.tuner.candidates.triton:adapt",
+    "view.notebook": "kgauge.explain.notebook:to_html",
 }
 
 

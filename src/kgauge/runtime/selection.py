@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from kgauge import settings
-from kgauge.runtime.arrays import HOST
+from kgauge.runtime.arrays.libraries import view_of
+from kgauge.runtime.arrays.view import HOST
 from kgauge.runtime.cuda import driver
-from kgauge.runtime.libraries import view_of
 from kgauge.runtime.platform import Platform
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from kgauge.errors import InputError
-from kgauge.runtime.libraries import view_of
+from kgauge.runtime.arrays.libraries import view_of
 
 TENSOR_MAP_BYTES = 128
 MAX_RANK = 5

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kgauge.counters.placement import LiveRange
+from kgauge.counters.live.placement import LiveRange
 from kgauge.cupti.activity_rows import KERNEL, Activity
-from kgauge.timeline.decoding import Decoded
-from kgauge.timeline.layout import MARK
+from kgauge.timeline.scopes.decoding import Decoded
+from kgauge.timeline.scopes.layout import MARK
 from kgauge.timeline.zones import Span
 
 KINDS = ("kernel", "copy", "memset", "call")  # by an activity row's "kind"

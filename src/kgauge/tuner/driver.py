@@ -10,15 +10,15 @@ import time
 from collections.abc import Iterator, Sequence
 
 from kgauge.errors import TuneError
-from kgauge.measure.rig import borrow_rig
+from kgauge.measure.sampler.harness import borrow_harness
 from kgauge.runtime import plugins
 from kgauge.runtime.platform import Platform
-from kgauge.tuner.executors import Executor, LocalExecutor, RaceInterrupted, Standing
-from kgauge.tuner.journal import Journal
-from kgauge.tuner.lab import ContextLost, Notes, Task, platform_for
-from kgauge.tuner.racing import Race, race
-from kgauge.tuner.searching import Search
-from kgauge.tuner.spaces import MAX_LISTED, Point, first_allowed
+from kgauge.tuner.executors.local import Executor, LocalExecutor, RaceInterrupted, Standing
+from kgauge.tuner.race.evaluator import ContextLost, Notes, Task, platform_for
+from kgauge.tuner.race.racing import Race, race
+from kgauge.tuner.search.search import Search
+from kgauge.tuner.search.spaces import MAX_LISTED, Point, first_allowed
+from kgauge.tuner.store.journal import Journal
 from kgauge.tuner.trials import Margin, Trial, TuneResult, list_causes
 from kgauge.tuner.values import label_of
 
@@ -34,7 +34,7 @@ _tuning = threading.RLock()
 @contextlib.contextmanager
 def one_at_a_time(platform: Platform) -> Iterator[None]:
     """Two runs in one process would time each other, and might share arguments."""
-    with borrow_rig(platform), _tuning:  # in the order of a thread that tunes from inside `bench`
+    with borrow_harness(platform), _tuning:  # in the order of a thread that tunes from inside `bench`
         yield
 
 
@@ -42,14 +42,14 @@ def open_executor(task: Task, name: str | None) -> Executor:
     if name == "ray":
         return plugins.load("executor.ray")(task)  # type: ignore[no-any-return]
     if task.tunable.options.isolate:
-        from kgauge.tuner.isolation import SpawnedWorkers
-        from kgauge.tuner.remote import RemoteExecutor
+        from kgauge.tuner.executors.isolation import SpawnedWorkers
+        from kgauge.tuner.executors.remote import RemoteExecutor
 
         return RemoteExecutor(task, SpawnedWorkers)
     return LocalExecutor(task)
 
 
-class Run:
+class TuningRun:
     """It reads the task's arguments only while it is made, so it can go on after they have changed."""
 
     def __init__(self, task: Task, identity: str) -> None:

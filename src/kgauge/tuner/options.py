@@ -8,7 +8,7 @@ from typing import Any
 
 from kgauge.errors import InputError
 from kgauge.measure.options import OPTION_NAMES, Options
-from kgauge.tuner.searching import check_budget
+from kgauge.tuner.search.search import check_budget
 
 EXECUTORS = ("ray", "distributed")
 LAUNCH_OPTIONS = ("grid", "block", "shared_bytes", "cluster", "pdl")

@@ -11,23 +11,23 @@ from typing import Any, NamedTuple
 
 from kgauge.errors import InputError, StoredDataError, TuningMissError
 from kgauge.runtime import plugins
+from kgauge.runtime.arrays.libraries import current_stream
 from kgauge.runtime.bounded import BoundedDict
-from kgauge.runtime.libraries import current_stream
 from kgauge.runtime.platform import Platform
-from kgauge.tuner.driver import Run, one_at_a_time, open_executor
-from kgauge.tuner.entries import Entry, Key, distance, entry_from_json, entry_of, entry_to_json
-from kgauge.tuner.executors import Executor
-from kgauge.tuner.keys import KeyRule, all_sizes
-from kgauge.tuner.lab import Task, platform_for
+from kgauge.tuner.candidates.keys import KeyRule, all_sizes
+from kgauge.tuner.candidates.sources import OWN_COMPILER, Source, source_of
+from kgauge.tuner.candidates.tunables import Args, Kwargs, Tunable
+from kgauge.tuner.candidates.warm_up import calls_for_all_buckets
+from kgauge.tuner.driver import TuningRun, one_at_a_time, open_executor
+from kgauge.tuner.executors.local import Executor
 from kgauge.tuner.options import gather_options
+from kgauge.tuner.race.evaluator import Task, platform_for
+from kgauge.tuner.search.spaces import first_allowed
 from kgauge.tuner.session import Lookup, Session, current_session
-from kgauge.tuner.sources import OWN_COMPILER, Source, source_of
-from kgauge.tuner.spaces import first_allowed
-from kgauge.tuner.store import Store
+from kgauge.tuner.store.directory import Store
+from kgauge.tuner.store.entries import Entry, Key, distance, entry_from_json, entry_of, entry_to_json
 from kgauge.tuner.trials import TuneResult
-from kgauge.tuner.tunables import Args, Kwargs, Tunable
 from kgauge.tuner.values import Config, digest_of, label_of
-from kgauge.tuner.warm_up import calls_for_all_buckets
 
 ON_MISS = ("tune", "default", "nearest", "error")
 _MAX_KEYS, _MANY_RUNS = 4096, 100
@@ -125,7 +125,7 @@ class Resolver:
             return self._miss(task, key, session)
         if executor == "ray" and session and session.executor == "ray":
             if not session.is_pending(key.digest):
-                run, opened = Run(task, self._run_identity(key)), open_executor(task, executor)
+                run, opened = TuningRun(task, self._run_identity(key)), open_executor(task, executor)
                 session.in_background(key.digest, lambda: self._keep(key, run.carry_out(opened), session))
             return Choice(self._fallback(task), False)
         with one_at_a_time(platform):
@@ -210,7 +210,7 @@ class Resolver:
         return next((config for config in configs if config is not None), None)
 
     def _tune(self, task: Task, key: Key, executor: str | None, session: Session | None) -> Entry:
-        run, opened = Run(task, self._run_identity(key)), open_executor(task, executor)
+        run, opened = TuningRun(task, self._run_identity(key)), open_executor(task, executor)
         result = carry_out(run, opened, self._ranks(key) if executor == "distributed" else None, key)
         return self._keep(key, result, session)
 
@@ -234,7 +234,7 @@ class Resolver:
         return entry
 
 
-def carry_out(run: Run, executor: Executor, ranks: Any, key: Key) -> TuneResult:
+def carry_out(run: TuningRun, executor: Executor, ranks: Any, key: Key) -> TuneResult:
     if ranks is None:
         return run.carry_out(executor)
     result: TuneResult = ranks.tune(run, executor, key)

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from kgauge.tuner.entries import Entry, Key
 from kgauge.tuner.options import check_executor
+from kgauge.tuner.store.entries import Entry, Key
 from kgauge.tuner.trials import TuneResult
 
 _SHAPES_AT_ONCE = 8  # each holds a copy of its arguments

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from kgauge.runtime import plugins
-from kgauge.tuner.spaces import Space
+from kgauge.tuner.search.spaces import Space
 from kgauge.tuner.values import Config, label_of, plain
 
 STATUSES = ("ok", "wrong", "failed", "crashed", "timeout")

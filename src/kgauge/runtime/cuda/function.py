@@ -7,11 +7,11 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from kgauge.runtime.cache import Artifact
+from kgauge.runtime.compile.cache import Artifact
+from kgauge.runtime.compile.signature import parse_signature
 from kgauge.runtime.cuda import driver
 from kgauge.runtime.cuda.context import PrimaryContext
 from kgauge.runtime.platform import Dim3, Function, LaunchConfig
-from kgauge.runtime.signature import parse_signature
 
 # CUlaunchConfig, split around its stream and padded to 64 bytes; and CUlaunchAttribute.
 _BEFORE_STREAM, _AFTER_STREAM, _ATTRIBUTE = struct.Struct("<7I4x"), struct.Struct("<QI12x"), struct.Struct("<I4x3I52x")

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 from kgauge.errors import KgaugeError
+from kgauge.runtime.compile.cubin import compile_cubin, nvrtc_version
+from kgauge.runtime.compile.program import Program
 from kgauge.runtime.cuda import driver
-from kgauge.runtime.cuda.compiler import compile_cubin, nvrtc_version
 from kgauge.runtime.cuda.context import PrimaryContext
 from kgauge.runtime.cuda.function import CudaFunction
 from kgauge.runtime.cuda.graph import CudaGraph
 from kgauge.runtime.device import DeviceInfo
-from kgauge.runtime.platform import Buffer, Function, Graph, Platform
-from kgauge.runtime.program import Program
+from kgauge.runtime.platform import Buffer, CapturedGraph, Function, Platform
 from kgauge.runtime.tensor_maps import TENSOR_MAP_BYTES, TensorMapSpec
 
 # TMA only moves bits, so the unsigned CUtensorMapDataType of each size serves every dtype.
@@ -128,7 +128,7 @@ class CudaPlatform(Platform):
             return True
         return bool(driver.check((status, capturing), "ask about graph capture"))
 
-    def capture(self, work: Callable[[int], Any]) -> Graph:
+    def capture(self, work: Callable[[int], Any]) -> CapturedGraph:
         return CudaGraph(self.context, work)
 
 

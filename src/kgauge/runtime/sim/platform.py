@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 
 from kgauge.errors import DeviceError, OutOfMemoryError, UnsupportedError
-from kgauge.runtime import native
-from kgauge.runtime.arrays import HOST
-from kgauge.runtime.cache import Artifact
+from kgauge.runtime.arrays.view import HOST
+from kgauge.runtime.compile import native
+from kgauge.runtime.compile.cache import Artifact
+from kgauge.runtime.compile.program import Program
+from kgauge.runtime.compile.signature import parse_signature
 from kgauge.runtime.device import H100
-from kgauge.runtime.platform import Buffer, Function, Graph, LaunchConfig, Platform
-from kgauge.runtime.program import Program
-from kgauge.runtime.signature import parse_signature
+from kgauge.runtime.platform import Buffer, CapturedGraph, Function, LaunchConfig, Platform
 from kgauge.runtime.sim import compiler
 from kgauge.runtime.tensor_maps import TensorMapSpec
 
@@ -127,7 +127,7 @@ class SimPlatform(Platform):
     def is_capturing(self, stream: int) -> bool:
         return False
 
-    def capture(self, work: Callable[[int], Any]) -> Graph:
+    def capture(self, work: Callable[[int], Any]) -> CapturedGraph:
         return _Replay(work)
 
 

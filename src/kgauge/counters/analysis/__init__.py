@@ -1,0 +1,1 @@
+"""What counters say about a kernel: occupancy, traffic, roofs and its bound."""

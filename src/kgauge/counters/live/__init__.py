@@ -1,0 +1,1 @@
+"""Counters for a running program, without replay."""

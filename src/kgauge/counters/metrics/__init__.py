@@ -1,0 +1,1 @@
+"""Which metrics a chip has, and which of them kgauge picks."""

@@ -1,0 +1,1 @@
+"""One table model, printed as text, Markdown or HTML."""

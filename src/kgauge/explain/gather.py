@@ -1,0 +1,103 @@
+"""Runs a benchmark file for the page. Each part is tried on its own, so that one failure leaves the rest."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from kgauge.counters.analysis import traffic
+from kgauge.counters.analysis.occupancy import limits_of
+from kgauge.counters.analysis.roofs import measure_roofs
+from kgauge.counters.analysis.verdict import Evidence, judge
+from kgauge.counters.count import count
+from kgauge.counters.metrics.device import gpu_with_counters
+from kgauge.counters.metrics.overview import OVERVIEW
+from kgauge.counters.replay import Replay
+from kgauge.errors import KgaugeError
+from kgauge.explain.findings import Amount, EntryFindings, Findings, PointFindings
+from kgauge.explain.scope_map import scope_maps
+from kgauge.measure.options import Options
+from kgauge.runtime.cuda.platform import CudaPlatform
+from kgauge.runtime.platform import Platform
+from kgauge.suite.benchmark_file import BenchmarkPoint
+from kgauge.suite.case import Case
+from kgauge.suite.rows import problem, run_point
+from kgauge.timeline.trace import trace
+
+_NO_GPU = "This ran on the sim platform, which has no GPU. Its times are the host's."
+
+
+def gather(file: str, points: Iterable[BenchmarkPoint], platform: Platform) -> Findings:
+    findings = Findings(file, platform.description, platform.name)
+    findings.points = [_point(point, platform) for point in points]
+    if not isinstance(platform, CudaPlatform):
+        findings.missing["Kernels, counters, rooflines and verdicts"] = _NO_GPU
+        return findings
+    findings.sm_limits = limits_of(platform)
+    # Last, since by now the benchmarks have imported their library and freed their arrays.
+    with _part("Rooflines", findings.missing):
+        findings.roofs = measure_roofs(platform)
+        if findings.roofs.tensor_flops is None:
+            findings.missing["The tensor-core roof"] = "It is measured with torch's or CuPy's matmul. Import either."
+    for entry in (entry for point in findings.points for entry in point.entries):
+        if entry.measurement and "Kernels" not in entry.missing:
+            nbytes, flops = (amount.value if amount else None for amount in (entry.nbytes, entry.flops))
+            timing = entry.measurement.median_us, platform.info.sm_count, entry.measurement.host_us
+            entry.verdict = judge(Evidence(entry.work, *timing, entry.counters or (), nbytes, flops, findings.roofs))
+    return findings
+
+
+@contextlib.contextmanager
+def _part(name: str, missing: dict[str, str]) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        missing[name] = _reason(error)
+
+
+def _reason(error: Exception) -> str:
+    return str(error) if isinstance(error, KgaugeError) else f"{type(error).__name__}: {error}"
+
+
+def _point(point: BenchmarkPoint, platform: Platform) -> PointFindings:
+    found = PointFindings(point.benchmark, point.label, point.parameters, [])
+    try:
+        case = point.build()
+    except (Exception, SystemExit) as error:
+        found.entries.append(EntryFindings("set-up", *problem(error)))
+        return found
+    for row in run_point(dataclasses.replace(point, function=lambda **_: case), Options()):
+        entry = EntryFindings(row.entry, row.status, row.message)
+        found.entries.append(entry)
+        if not row.runs:
+            continue
+        entry.measurement, entry.judgement = row.runs[0]
+        fn = case._named()[row.entry]
+        entry.nbytes, entry.flops = (Amount(n, "declared") if n else None for n in (case.nbytes, case.flops))
+        if isinstance(platform, CudaPlatform):
+            with _part("Kernels", entry.missing):
+                entry.work = Replay(platform, fn, case.args, case.kwargs, setup=case.setup).survey()
+            with _part("Counters", entry.missing):
+                _add_counters(entry, fn, case, platform)
+        with _part("Scopes", entry.missing):
+            _add_scopes(entry, fn, case)
+    return found
+
+
+def _add_counters(entry: EntryFindings, fn: Callable[..., Any], case: Case, platform: Platform) -> None:
+    options: dict[str, Any] = {"kwargs": case.kwargs, "setup": case.setup}
+    entry.counters = count(fn, case.args, metrics=OVERVIEW + traffic.BYTE_METRICS, **options)
+    if not entry.counters:
+        return
+    entry.nbytes = entry.nbytes or Amount(traffic.counted_bytes(entry.counters), "counted")
+    if entry.flops is None and (metrics := traffic.flop_metrics(gpu_with_counters(platform)[1])):
+        with _part("Counted operations", entry.missing):
+            entry.flops = Amount(traffic.counted_flops(count(fn, case.args, metrics=metrics, **options)), "counted")
+
+
+def _add_scopes(entry: EntryFindings, fn: Callable[..., Any], case: Case) -> None:
+    if case.setup is not None:
+        case.setup()
+    with trace() as recorded:
+        fn(*case.args, **case.kwargs)
+    entry.scopes, entry.trace_notes = scope_maps(recorded.scopes()), recorded.notes

@@ -1,0 +1,60 @@
+"""Findings become one self-contained page."""
+
+import itertools
+
+from kgauge import __version__
+from kgauge.counters.launches import short_name
+from kgauge.counters.metrics.overview import MEANINGS, OVERVIEW
+from kgauge.explain import charts
+from kgauge.explain.findings import Amount, EntryFindings, Findings, PointFindings
+from kgauge.explain.kernel_rows import MAX_ROWS, kernel_rows
+from kgauge.explain.templating import render
+from kgauge.measure.measurement import bandwidth_text, flops_text
+
+# Okabe and Ito's colours, which people with any common colour blindness can tell apart.
+_PALETTE = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7a7a7a")
+
+
+def render_page(findings: Findings) -> str:
+    benchmarks = []
+    for name, group in itertools.groupby(findings.points, lambda point: point.benchmark):
+        points = list(group)
+        names = dict.fromkeys(entry.name for point in points for entry in point.entries)
+        benchmarks.append((name, points, dict(zip(names, itertools.cycle(_PALETTE), strict=False))))
+    return render(
+        "explain.html",
+        findings=findings,
+        benchmarks=benchmarks,
+        time_label="µs" if findings.platform == "cuda" else "host µs (sim)",
+        meanings={metric: MEANINGS[metric] for metric in OVERVIEW},
+        version=__version__,
+        charts=charts,
+        kernel_rows=kernel_rows,
+        max_rows=MAX_ROWS,
+        short_name=short_name,
+        speedup=_speedup,
+        rates=_rates,
+        roofline_note=_roofline_note,
+    )
+
+
+def _speedup(point: PointFindings, entry: EntryFindings) -> str:
+    if entry is point.entries[0]:
+        return "baseline"
+    return f"{entry.judgement.speedup:.2f}× ({entry.judgement.verdict})" if entry.judgement else ""
+
+
+def _rates(entry: EntryFindings) -> str:
+    timing = entry.measurement
+    return ", ".join(filter(None, (bandwidth_text(timing), flops_text(timing)))) if timing else ""
+
+
+def _roofline_note(entry: EntryFindings) -> str:
+    def amount(given: Amount, unit: str) -> str:
+        return f"{given.value:,.0f} {unit} ({given.source})"
+
+    if entry.nbytes is None or entry.flops is None:
+        return "Not on the roofline: its bytes or operations are unknown. Give kg.Case nbytes= and flops=."
+    placed = entry.nbytes.value > 0 and entry.flops.value > 0
+    lead = "On the roofline" if placed else "Not on the roofline, whose axes have no zero"
+    return f"{lead}: {amount(entry.flops, 'floating-point operations')}, {amount(entry.nbytes, 'bytes')}."

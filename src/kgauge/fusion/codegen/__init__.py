@@ -1,0 +1,1 @@
+"""From a graph and a schedule to CUDA text."""

@@ -1,0 +1,117 @@
+"""Turns a graph into the C++ for one element, and decides where narrow floats are rounded."""
+
+import math
+from typing import NamedTuple
+
+from kgauge.errors import FuseError
+from kgauge.fusion.ir.graph import CastRule, Graph, Node, compute_dtype, is_narrow
+from kgauge.fusion.ir.operators import OPERATORS, Kind
+from kgauge.runtime import dtypes
+from kgauge.runtime.dtypes import DType
+
+_INTEGER_TYPES = {1: "char", 2: "short", 4: "int", 8: "long long"}
+_FORMATS = {dtypes.FLOAT16: "Half", dtypes.BFLOAT16: "Bfloat", dtypes.FLOAT8_E4M3: "E4m3", dtypes.FLOAT8_E5M2: "E5m2"}
+
+
+class Lowered(NamedTuple):
+    statements: list[str]  # they read `packs`, `lane` and `scalars`
+    results: list[str]  # for each output, a value that its format has yet to round
+    formats: list[str]
+
+
+def c_type(dtype: DType) -> str:
+    """The C++ type that `dtype` is computed in."""
+    if dtype.kind == "f":
+        return "double" if dtype.itemsize == 8 else "float"
+    if dtype.kind == "b":
+        return "bool"
+    return ("signed " if dtype.kind == "i" else "unsigned ") + _INTEGER_TYPES[dtype.itemsize]
+
+
+def lower(graph: Graph, *, eager_rounding: bool) -> Lowered:
+    """A node is computed exactly, as eager would, or relaxed: unrounded and with fast approximations; or both."""
+    wanted: list[set[bool]] = [set() for _ in graph.nodes]
+    for index in graph.outputs:
+        wanted[index].add(eager_rounding)
+    for index in reversed(range(len(graph.nodes))):
+        for arg in graph.nodes[index].args:
+            wanted[arg] |= {exact or _needs_exact_operands(graph.nodes[index]) for exact in wanted[index]}
+
+    statements: list[str] = []
+    names: dict[tuple[str, str], str] = {}
+
+    def named(dtype: DType, expression: str) -> str:
+        key = c_type(dtype), expression
+        if key not in names:
+            names[key] = f"v{len(names)}"
+            statements.append(f"const {key[0]} {names[key]} = {expression};")
+        return names[key]
+
+    values: dict[tuple[int, bool], str] = {}
+    unrounded: dict[tuple[int, bool], str] = {}
+    read = {arg for node in graph.nodes for arg in node.args}
+    for index, node in enumerate(graph.nodes):
+        for exact in sorted(wanted[index]):
+            operands = [values[arg, exact or _needs_exact_operands(node)] for arg in node.args]
+            value = unrounded[index, exact] = named(node.dtype, _expression(graph, node, operands, exact))
+            if index in read and _rounds(node, exact):
+                value = named(node.dtype, f"{_format(node)}::round({value})")
+            values[index, exact] = value
+    results = [unrounded[index, eager_rounding] for index in graph.outputs]
+    return Lowered(statements, results, [_format(graph.nodes[index]) for index in graph.outputs])
+
+
+def _needs_exact_operands(node: Node) -> bool:
+    if node.op not in OPERATORS:
+        return True
+    return OPERATORS[node.op].kind in (Kind.STEP, Kind.TEST) or node.dtype.bits == 8
+
+
+def _rounds(node: Node, exact: bool) -> bool:
+    if not is_narrow(node.dtype) or node.op == "input":
+        return False
+    return node.op == "cast" or ((exact or node.dtype.bits == 8) and OPERATORS[node.op].kind is not Kind.SELECT)
+
+
+def _format(node: Node) -> str:
+    if node.dtype not in _FORMATS:
+        return f"kg::Plain<{c_type(node.dtype)}>"
+    if node.dtype.bits == 16:
+        return f"kg::{_FORMATS[node.dtype]}"
+    saturates = isinstance(node.value, CastRule) and node.value.saturates
+    return f"kg::{_FORMATS[node.dtype]}<{str(saturates).lower()}>"
+
+
+def _expression(graph: Graph, node: Node, operands: list[str], exact: bool) -> str:
+    if node.op == "input":
+        return f"{_format(node)}::get(packs[{node.value}], lane)"
+    if node.op == "scalar":
+        return f"scalars.s{node.value}"
+    if node.op == "constant":
+        return _literal(node)
+    operand_dtype = graph.nodes[node.args[-1]].dtype
+    if node.op == "cast":
+        direct = operand_dtype == dtypes.FLOAT64 and isinstance(node.value, CastRule) and node.value.direct
+        return f"kg::to_odd_float({operands[0]})" if direct else f"({c_type(node.dtype)}){operands[0]}"
+    op = OPERATORS[node.op]
+    template = op.cuda if operand_dtype.kind == "f" else op.integer
+    if op.fast and node.dtype.bits == 16 and not exact:
+        template = op.fast
+    if template is None:
+        raise FuseError(f"Cannot fuse {op.name} on {operand_dtype}. Cast the operands first.")
+    return template.format(*operands, T=_type_alias(compute_dtype(operand_dtype)), F=_format(node))
+
+
+def _type_alias(dtype: DType) -> str:
+    """Spelt so that `{T}(0)` is a cast even where the type's name has several words."""
+    return f"({c_type(dtype)})"
+
+
+def _literal(node: Node) -> str:
+    if isinstance(node.value, int):
+        return f"({c_type(node.dtype)}){node.value % 2**64:#x}ull"
+    value = float.fromhex(str(node.value))
+    if math.isfinite(value):
+        return f"({c_type(node.dtype)}){value!r}"
+    bits = 0x7FC00000 if math.isnan(value) else 0x7F800000
+    return f"__uint_as_float({bits | (1 << 31 if math.copysign(1, value) < 0 else 0):#x}u)"

@@ -1,0 +1,1 @@
+"""From a user's function to a graph, by running it on stand-ins."""

@@ -1,0 +1,41 @@
+"""Asks the arrays' own library for a result's dtype and layout, by running the operation on miniatures."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+from kgauge.fusion.frontends.frontend import Frontend, Spec
+from kgauge.fusion.frontends.symbols import value_of
+from kgauge.fusion.frontends.traced import Traced
+from kgauge.fusion.ir.views import axis_order
+from kgauge.runtime.bounded import BoundedDict
+
+_answers: BoundedDict[Hashable, Spec] = BoundedDict(4096)
+
+
+def miniature(spec: Spec) -> Spec:
+    """At most two elements along each axis. The order of the strides, their zeros and their gaps are kept."""
+    shape = tuple(min(n, 2) for n in spec.shape)
+    strides = [0] * len(shape)
+    real_step = step = 1
+    for axis in reversed(axis_order(spec.shape, spec.strides)):
+        if stride := abs(spec.strides[axis]):
+            gap = 2 if stride > real_step and shape[axis] > 1 else 1
+            strides[axis] = step * gap
+            if shape[axis] > 1:
+                real_step, step = stride * spec.shape[axis], step * gap * 2
+    return Spec(spec.dtype, shape, tuple(strides))
+
+
+def ask(
+    frontend: Frontend, device: int, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Spec:
+    """What `function` gives for miniatures of the traced arrays. The library's own errors come through."""
+    values = [miniature(x._spec) if isinstance(x, Traced) else value_of(x) for x in (*args, *kwargs.values())]
+    key = (frontend, frontend.mode(), device, function, tuple(kwargs), repr(values))
+    if (known := _answers.get(key)) is not None:
+        return known
+    samples = [frontend.sample(x, device) if isinstance(x, Spec) else x for x in values]
+    result = frontend.run_on_samples(
+        function, samples[: len(args)], dict(zip(kwargs, samples[len(args) :], strict=True)), device
+    )
+    return _answers.put(key, frontend.describe(result))

@@ -1,0 +1,1 @@
+"""The stand-ins for NumPy and CuPy arrays."""

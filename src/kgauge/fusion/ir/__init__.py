@@ -1,0 +1,1 @@
+"""What a fused function computes, and over which index space."""

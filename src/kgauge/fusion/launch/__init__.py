@@ -1,0 +1,1 @@
+"""From a graph and a call's arrays to launched kernels."""

@@ -1,0 +1,75 @@
+"""The arguments of a fused call: flattened into one sequence, and checked."""
+
+import enum
+import importlib
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from kgauge.errors import FuseError, InputError
+from kgauge.fusion.frontends.frontend import Frontend
+from kgauge.fusion.frontends.symbols import is_number
+from kgauge.runtime import plugins
+from kgauge.runtime.arrays.libraries import library_of
+
+Form = tuple[tuple[str, ...], int]
+"""How flat arguments end: the names of those given by keyword, and then the number of outs."""
+
+
+def flatten(args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> tuple[tuple[Any, ...], Form]:
+    outs = () if out is None else out if isinstance(out, tuple | list) else (out,)
+    return (*args, *kwargs.values(), *outs), (tuple(kwargs), len(outs))
+
+
+def call_with(function: Callable[..., Any], args: Sequence[Any], form: Form | None) -> Any:
+    names, out_count = form or ((), 0)
+    if out_count:
+        raise FuseError("A fused function cannot take out= inside another one. Use its result instead.")
+    split = len(args) - len(names)
+    return function(*args[:split], **dict(zip(names, args[split:], strict=True)))
+
+
+def is_array(value: Any) -> bool:
+    return library_of(value) is not None and not is_number(value)
+
+
+def _is_constant(value: Any) -> bool:
+    if type(value) is tuple:
+        return all(map(_is_constant, value))
+    return (
+        is_number(value) or isinstance(value, str | enum.Enum | type | None) or "dtype" in type(value).__name__.lower()
+    )
+
+
+def preload() -> None:
+    """Import now what a first call on the GPU would import, so that a program's first request does not wait for it.
+
+    It opens no GPU context.
+    """
+    for name in {"torch", "cupy"} & sys.modules.keys():
+        if sys.modules[name] is not None:
+            plugins.load(f"frontend.{name}")
+            importlib.import_module("cuda.bindings.driver")
+            importlib.import_module("kgauge.runtime.cuda.platform")
+
+
+def frontend_of(args: Sequence[Any]) -> Frontend:
+    names = sorted({library.name for arg in args if is_array(arg) and (library := library_of(arg))})
+    if not names:
+        raise InputError("A fused function needs a torch, CuPy or NumPy array among its arguments.")
+    if len(names) > 1:
+        raise InputError(f"The arrays come from different libraries: {' and '.join(names)}. Convert them to one.")
+    if not plugins.exists(f"frontend.{names[0]}"):
+        raise InputError(
+            "fuse takes torch, CuPy and NumPy arrays. Convert others with from_dlpack, which makes no copy."
+        )
+    frontend: Frontend = plugins.load(f"frontend.{names[0]}")
+    for position, arg in enumerate(args):
+        if is_array(arg):
+            frontend.check_argument(arg)
+        elif not _is_constant(arg):
+            raise InputError(
+                f"Argument {position} is a {type(arg).__name__}. A fused function takes arrays, real numbers, "
+                "and constants such as None, strings and dtypes, each as an argument of its own."
+            )
+    return frontend

@@ -1,0 +1,176 @@
+"""How a fused function is called on tensors."""
+
+import functools
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+from torch.utils._pytree import tree_map_only
+
+from kgauge.errors import FuseError, InputError
+from kgauge.fusion.frontends.frontend import Frontend, Spec, plain_key
+from kgauge.fusion.frontends.torch.traced import TracedTensor, sample_device
+from kgauge.fusion.ir.graph import CastRule
+from kgauge.fusion.launch.binding import Binding, Runner
+from kgauge.runtime import observer
+from kgauge.runtime.arrays.numpy import elements_spanned
+from kgauge.runtime.arrays.torch import LIBRARY, to_torch_dtype, torch_device
+from kgauge.runtime.arrays.view import HOST
+from kgauge.runtime.dtypes import DType
+
+_Tensor, _Parameter = torch.Tensor, torch.nn.Parameter
+_any_autocast, _grad_enabled, _default_dtype = (
+    torch._C._is_any_autocast_enabled,
+    torch.is_grad_enabled,
+    torch.get_default_dtype,
+)
+
+
+def _signature(args: Sequence[Any]) -> tuple[Hashable, list[int]]:
+    key: list[Any] = [_any_autocast() and FRONTEND.autocast(), _default_dtype(), forward_ad._current_level]
+    pointers = []
+    for x in args:
+        kind = type(x)
+        if kind is _Tensor or kind is _Parameter:
+            pointers.append(pointer := x.data_ptr())
+            key += (
+                x.shape,
+                x.stride(),
+                x.dtype,
+                x.get_device(),
+                pointer & 15 if pointer else None,
+                x.is_neg(),
+                x.requires_grad and _grad_enabled(),
+            )
+        else:
+            pointers.append(0)
+            key.append(plain_key(x))
+    return tuple(key), pointers
+
+
+class TorchFrontend(Frontend):
+    library = LIBRARY
+    traced_type = TracedTensor
+    signature = staticmethod(_signature)
+    pointer_of = staticmethod(torch.Tensor.data_ptr)
+
+    def sample(self, spec: Spec, device: int) -> Any:
+        count = elements_spanned(spec.shape, spec.strides)
+        return torch.ones(count, dtype=to_torch_dtype(spec.dtype), device=sample_device(device)).as_strided(
+            spec.shape, spec.strides
+        )
+
+    def run_on_samples(
+        self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], device: int
+    ) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except NotImplementedError:
+            if device == HOST:
+                raise
+        # torch's GPU kernels take a few dtypes that its CPU kernels do not.
+        args, kwargs = tree_map_only(_Tensor, lambda x: x.to(torch_device(device)), (args, kwargs))
+        return function(*args, **kwargs)
+
+    def autocast(self) -> tuple[Any, ...]:
+        return tuple(torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda"))
+
+    def mode(self) -> Hashable:
+        return torch.get_default_dtype(), self.autocast()
+
+    def promote(self, *operands: Any) -> Any:
+        return operands[0] if len(operands) == 1 else torch.empty((), dtype=torch.result_type(*operands), device="cpu")
+
+    @functools.cache  # noqa: B019  (there is one frontend)
+    def cast_rule(self, dtype: DType) -> CastRule:
+        huge = torch.tensor(1e30, dtype=torch.float32, device="cpu").to(to_torch_dtype(dtype))
+        return CastRule(saturates=dtype.bits == 8 and math.isfinite(huge.item()))
+
+    @functools.cache  # noqa: B019
+    def compares_exactly(self) -> bool:
+        return bool(torch.zeros(1, dtype=torch.uint8, device="cpu") < 256)
+
+    def check_argument(self, array: Any) -> None:
+        if type(array) not in (_Tensor, _Parameter):
+            raise InputError(f"A {type(array).__name__} has arithmetic of its own. Pass a plain tensor.")
+
+    def allocator(self, spec: Spec, device: int) -> Callable[[], Any]:
+        dtype = to_torch_dtype(spec.dtype)
+        # What Inductor's wrappers call. It skips the dispatcher, and can only allocate on the current device.
+        direct = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+        if direct and device != HOST and torch.cuda.device_count() == 1:
+            return functools.partial(direct, spec.shape, spec.strides, dtype)
+        return functools.partial(
+            torch.empty_strided, spec.shape, spec.strides, dtype=dtype, device=torch_device(device)
+        )
+
+    def stream_getter(self, device: int) -> Callable[[], int]:
+        return int if device == HOST else functools.partial(torch._C._cuda_getCurrentRawStream, device)
+
+    def runner(self, binding: Binding, args: Sequence[Any]) -> Runner:
+        if torch.jit.is_tracing():
+            raise FuseError("torch.jit.trace cannot see a fused function. Use torch.compile.")
+        wanted = frozenset(
+            k for k, x in enumerate(args) if isinstance(x, _Tensor) and x.requires_grad and _grad_enabled()
+        )
+        run = binding.run
+        if binding.outs and wanted:
+            raise FuseError("out= cannot record gradients. Use the returned result, or call under torch.no_grad().")
+        if binding.outs:
+            run = functools.partial(_run_into_outs, run, len(binding.arguments))
+        elif wanted:
+            from kgauge.fusion.launch.autograd import Differentiable
+
+            run = Differentiable(binding, wanted).run
+        return functools.partial(_run_unless_dual, run) if forward_ad._current_level >= 0 else run
+
+    def shortcut(self, binding: Binding, args: Sequence[Any]) -> Callable[[Sequence[Any]], Any] | None:
+        launch, count, dtype, pointer_of = binding.plain_launch(), len(args), _default_dtype(), self.pointer_of
+        if not launch or _any_autocast() or any(x.requires_grad or x.data_ptr() & 15 for x in args):
+            return None
+        # Dynamo's own check of types, shapes, strides, dtypes, devices and flags, in one call to C++.
+        sizes, strides = [list(x.shape) for x in args], [list(x.stride()) for x in args]
+        alike = torch._C._dynamo.guards.TensorGuards(
+            *args, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
+        ).check
+        allocate, stream = (
+            self.allocator(binding.recording.results[0].spec, binding.device),
+            self.stream_getter(binding.device),
+        )
+
+        def call(args: Sequence[Any]) -> Any:
+            if len(args) != count or not alike(*args) or _default_dtype() is not dtype or _any_autocast():
+                return None
+            if observer.current is not None or forward_ad._current_level >= 0:
+                return None
+            pointers = []
+            for x in args:
+                pointer = x.data_ptr()
+                if pointer & 15 or not pointer:
+                    return None
+                pointers.append(pointer)
+            result = allocate()
+            launch(stream(), *pointers, pointer_of(result))
+            return result
+
+        return call
+
+
+def _run_into_outs(run: Runner, first: int, pointers: list[int], args: Sequence[Any]) -> Any:
+    outs = args[first:]
+    if not torch.is_inference_mode_enabled() and any(out.is_inference() for out in outs):
+        raise InputError("out= is an inference tensor, which only inference_mode may change. Pass a clone.")
+    results = run(pointers, args)
+    torch.autograd.graph.increment_version(outs)  # so that a backward pass that saved one of them notices
+    return results
+
+
+def _run_unless_dual(run: Runner, pointers: list[int], args: Sequence[Any]) -> Any:
+    if any(isinstance(x, _Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in args):
+        raise FuseError("A fused function has no forward-mode derivative. Use the plain function.")
+    return run(pointers, args)
+
+
+FRONTEND = TorchFrontend()

@@ -1,0 +1,73 @@
+"""`fuse(tune=True)`: the tuner races a binding's schedules and tiles."""
+
+import contextlib
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+from kgauge.errors import ScheduleError
+from kgauge.fusion.launch.binding import Binding
+from kgauge.fusion.launch.launcher import ScalarMisfit
+from kgauge.fusion.schedule.base import Knobs
+from kgauge.tuner.resolver import choose_config
+
+_SPACE: dict[str, list[Knobs]] = {
+    "vector": [Knobs(threads, unroll) for threads in (128, 256, 512) for unroll in (1, 2)],
+    "bulk": [Knobs(128, elements) for elements in (None, 4096)],
+    "tma": [Knobs(128, elements, tma_store) for elements in (None, 4096) for tma_store in (False, True)],
+    "transpose": [Knobs(threads, side) for threads in (256, 512) for side in (32, 64, 128)],
+    "strided": [Knobs(256, unroll) for unroll in (2, 4, 8)],
+}
+
+
+def fastest(default: Binding, args: Sequence[Any]) -> tuple[Binding, bool]:
+    """The fastest variant of `default`, and whether that is final rather than a stand-in until tuning is possible."""
+    if not default.plan.grid:
+        return default, True
+    args = args[: len(default.arguments)]  # candidates write to arrays of their own, never to the caller's outs
+    try:
+        for kernel in default._kernels:
+            if kernel.pack_scalars:
+                kernel.pack_scalars(args)
+    except ScalarMisfit:  # this call will be traced with its values, and tuned then
+        return default, False
+    forced = default.options.schedule
+    choices = [(forced, default.options.knobs)]
+    choices += [(name, knobs) for name, space in _SPACE.items() for knobs in space if forced in ("auto", name)]
+    variants = {}
+    for schedule, knobs in choices:
+        with contextlib.suppress(ScheduleError):
+            variants[schedule, knobs] = _variant(default, schedule, knobs, outs=False)
+    if not variants:
+        return default, True
+    pointers = default.frontend.signature(args)[1]
+
+    def chosen(schedule: str, **knobs: Any) -> Binding:
+        return variants[schedule, Knobs(**knobs)]
+
+    def candidate(*arrays: Any, **config: Any) -> Any:
+        return chosen(**config).run(pointers, args)
+
+    config, settled = choose_config(
+        candidate,
+        [{"schedule": schedule, **knobs._asdict()} for schedule, knobs in variants],
+        tuple(arg for arg, view in zip(args, default.arguments, strict=True) if view),
+        name=f"fuse {default.options.code.name.removeprefix('kg_')}",
+        source=hashlib.sha256("".join(plan.source for plan in default.plan.kernels).encode()).hexdigest(),
+        build=lambda config: chosen(**config).run,
+        writes=(),
+    )
+    options = chosen(**config).options
+    try:
+        best = _variant(default, options.schedule, options.knobs, outs=True)
+    except ScheduleError:  # the outs have a layout that the winner cannot write
+        return default, settled
+    if settled:
+        best.plan._reason = f"Tuning found it the fastest of {len(variants)} variants."
+    return best, settled
+
+
+def _variant(binding: Binding, schedule: str, knobs: Knobs, *, outs: bool) -> Binding:
+    options = binding.options._replace(schedule=schedule, knobs=knobs)
+    fixed = binding.recording, binding.frontend, binding.device, binding.info
+    return Binding(*fixed, options, binding.arguments, binding.outs if outs else ())

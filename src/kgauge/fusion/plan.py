@@ -1,0 +1,109 @@
+"""`Plan`: all that was decided about one kernel."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from kgauge.fusion.codegen.emit import CodeOptions, emit_program, parameter_layout
+from kgauge.fusion.ir.graph import Graph
+from kgauge.fusion.ir.layout import Layout, simplify
+from kgauge.fusion.schedule import planner
+from kgauge.fusion.schedule.base import Knobs
+from kgauge.runtime import plugins
+from kgauge.runtime.device import DeviceInfo
+from kgauge.runtime.platform import Dim3, LaunchConfig
+
+
+class FuseOptions(NamedTuple):
+    code: CodeOptions
+    schedule: str = "auto"
+    knobs: Knobs = Knobs()
+    pdl: bool = True
+    tune: bool = False
+
+
+class Plan:
+    """How a fused call runs. The `tma_*` numbers are None unless the schedule is "tma"."""
+
+    def __init__(self, graph: Graph, layout: Layout, device: DeviceInfo, options: FuseOptions) -> None:
+        self._shape, self._reason = planner.choose(graph, simplify(layout), device, options.schedule, options.knobs)
+        self._device = device
+        self._program = emit_program(graph, self._shape, options.code)
+        self._head_format, self._tail = parameter_layout(graph, self._shape)
+        pdl = options.pdl and device.compute_capability >= 90
+        self._config = LaunchConfig((self._shape.blocks, 1, 1), self._shape.block, self._shape.shared_bytes, None, pdl)
+        self._others: Sequence[Plan] = ()
+
+    @property
+    def schedule(self) -> str:
+        return self._shape.schedule
+
+    @property
+    def reason(self) -> str:
+        return self._reason
+
+    @property
+    def source(self) -> str:
+        """CUDA C++, whose headers are in `kg.include_dir()`."""
+        return self._program.source
+
+    @functools.cached_property
+    def ptx(self) -> str:
+        from kgauge.runtime.compile.cubin import compile_ptx
+
+        return compile_ptx(self._program, self._device.arch)
+
+    @property
+    def kernel_name(self) -> str:
+        return self._program.name
+
+    @property
+    def grid(self) -> int:
+        """The number of blocks: 0 for empty arrays, which launch nothing."""
+        return self._shape.blocks
+
+    @property
+    def block(self) -> tuple[int, int]:
+        """Threads in x and y."""
+        block: Dim3 = self._shape.block
+        return block[:2]
+
+    @property
+    def vector_width(self) -> int:
+        """The elements that a thread loads or stores at once."""
+        return self._shape.vector_width
+
+    @property
+    def shared_bytes(self) -> int:
+        return self._shape.shared_bytes
+
+    @property
+    def pdl(self) -> bool:
+        return self._config.pdl
+
+    @property
+    def tma_domain_outer(self) -> int | None:
+        return self._shape.tiling.get("tma_domain_outer")
+
+    @property
+    def tma_domain_inner(self) -> int | None:
+        return self._shape.tiling.get("tma_domain_inner")
+
+    @property
+    def tma_tile_outer(self) -> int | None:
+        return self._shape.tiling.get("tma_tile_outer")
+
+    @property
+    def tma_tile_inner(self) -> int | None:
+        return self._shape.tiling.get("tma_tile_inner")
+
+    @property
+    def kernels(self) -> tuple["Plan", ...]:
+        """This plan, then one for each further shape among the outputs."""
+        return (self, *self._others)
+
+    def _repr_html_(self) -> str:
+        return str(plugins.load("view.notebook")(self))
+
+    def __repr__(self) -> str:
+        return f"<Plan: {self.schedule}, {self.grid} blocks of {self.block}. {self.reason}>"

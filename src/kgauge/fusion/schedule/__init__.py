@@ -1,0 +1,1 @@
+"""How a kernel's work is divided between blocks and threads."""

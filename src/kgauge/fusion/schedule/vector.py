@@ -1,0 +1,45 @@
+"""`vector`: loads and stores of up to 16 bytes, straight from and to global memory."""
+
+from kgauge.fusion.ir.layout import Access, Layout, Operand
+from kgauge.fusion.schedule.base import Ineligible, KernelShape, Knobs, ceil_div
+from kgauge.runtime.device import DeviceInfo
+
+_FEW_PACKS_PER_SM, _RESIDENT_THREADS = 512, 2048
+_LIGHT_BYTES = 32  # what a thread moves with one pack of each operand, if there is one input and one output
+
+
+def plan(layout: Layout, device: DeviceInfo, knobs: Knobs) -> KernelShape:
+    for index, operand in enumerate(layout.operands):
+        if layout.access(index) is Access.SCATTERED:
+            raise Ineligible(f"{operand.name} has a stride of {operand.strides[-1]} along the output's fastest axis")
+    width = layout.vector_width
+    pack_bytes = sum(width * x.dtype.itemsize for x in layout.operands if 0 not in x.strides)
+    aligned, packs_per_sm = _packs_are_aligned(layout), layout.count / width / device.sm_count
+    # The size only chooses among launches of one kernel, so that a new size needs no compile.
+    constants = {"THREADS": knobs.threads or 256, "UNROLL": knobs.tile or (2 if pack_bytes <= _LIGHT_BYTES else 1)}
+    threads = knobs.threads or (128 if packs_per_sm <= _FEW_PACKS_PER_SM else 256)  # small blocks spread more evenly
+    wants_two = _wants_two_packs(packs_per_sm, pack_bytes, aligned and len(layout.shape) > 1)
+    unroll = knobs.tile or (constants["UNROLL"] if wants_two else 1)
+    blocks = ceil_div(layout.count, threads * unroll * width)
+    tiling = {"unroll": unroll, "aligned_count": layout.count if aligned else 0}
+    return KernelShape("vector", "vector.cu", layout, width, (threads, 1, 1), blocks, constants, tiling)
+
+
+def _wants_two_packs(packs_per_sm: float, pack_bytes: int, has_rows: bool) -> bool:
+    """One pack for each thread is quickest, but for three cases of light work."""
+    if packs_per_sm <= _RESIDENT_THREADS:
+        return False
+    fits_one_wave = packs_per_sm <= 2 * _RESIDENT_THREADS  # every load is then in flight from the start
+    starting_blocks_is_the_limit = pack_bytes < _LIGHT_BYTES
+    return fits_one_wave or starting_blocks_is_the_limit or has_rows  # two packs share some of a row's arithmetic
+
+
+def _packs_are_aligned(layout: Layout) -> bool:
+    """Whether each whole pack is one aligned access. Asking in each thread would add 10% to a GELU's instructions."""
+    width = layout.vector_width
+
+    def is_aligned(x: Operand) -> bool:
+        rows_fit = x.strides[-1] == 1 and all(n % width == 0 for n in (layout.shape[-1], *x.strides[:-1]))
+        return (layout.is_flat(x) or rows_fit) and x.misalignment % (width * x.dtype.itemsize) == 0
+
+    return all(map(is_aligned, layout.operands))

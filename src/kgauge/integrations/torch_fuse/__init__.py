@@ -1,1 +1,0 @@
-"""`fuse` on torch tensors: spellings, autograd, and `torch.compile`."""

@@ -1,0 +1,1 @@
+"""Draws samples of callables' times, with the cache and the arguments in a known state."""

@@ -1,0 +1,94 @@
+"""Untimed calls that find out what a callable does, and whether a graph can stand in for it."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from kgauge.errors import CompileError, CuptiError, SetupError
+from kgauge.measure.sampler.harness import Harness, Job
+from kgauge.measure.sampler.warnings import Circumstances
+from kgauge.measure.timers.cupti_timer import footprint_of
+from kgauge.measure.work import cannot_capture, capture, settle
+from kgauge.runtime.arrays.libraries import ArrayLibrary
+from kgauge.runtime.platform import CapturedGraph, Platform
+
+
+def run_untimed(job: Job, platform: Platform) -> Any:
+    """Set up, call and wait. It notes the host's time, by which the gate's time-out is set."""
+    if job.setup:
+        job.setup()
+    result = _timed_call(job)
+    settle(result)
+    platform.synchronize()
+    return result
+
+
+def inspect(job: Job, platform: Platform, stream: int) -> Circumstances:
+    """Call once more, under CUPTI where that is possible."""
+    if platform.name == "sim":
+        run_untimed(job, platform)
+        return Circumstances()
+    if job.setup:
+        job.setup()
+    called, raised = False, None
+
+    def call() -> Any:
+        nonlocal called, raised
+        called = True
+        try:
+            return _timed_call(job)
+        except Exception as error:  # kept apart, since the callable may raise the same errors as CUPTI
+            raised = error
+
+    try:
+        seen = Circumstances(*footprint_of(call, platform, stream))
+    except (CuptiError, SetupError, CompileError) as error:
+        seen = Circumstances(unchecked_because=str(error))
+    if not called:
+        settle(call())
+        platform.synchronize()
+    if raised:
+        raise raised
+    return seen
+
+
+def _timed_call(job: Job) -> Any:
+    started_ns = time.perf_counter_ns()
+    result = job.work()
+    job.host_ns = time.perf_counter_ns() - started_ns
+    return result
+
+
+def why_no_graph(
+    job: Job, seen: Circumstances, libraries: Sequence[ArrayLibrary], harness: Harness, stream: int
+) -> str | None:
+    """Asked before capturing, because a capture that fails can leave a framework's allocator in a bad state."""
+    if not harness.on_gpu:
+        return None
+    if not libraries:
+        return "only work on torch's or CuPy's current stream can be captured"
+    if seen.queue_overflows:  # it would time the gate out, whether it waits or not
+        return None
+    trial = Job(job.work, job.setup, host_ns=job.host_ns)
+    while trial.gated and not trial.held:
+        harness.run([trial], "globaltimer", stream)
+        if trial.error:
+            raise trial.error
+    return None if trial.gated else "it waits for the GPU"
+
+
+def capture_checked(
+    work: Callable[[int], Any],
+    launches: int | None,
+    libraries: Sequence[ArrayLibrary],
+    harness: Harness,
+    stream: int,
+    setup: Callable[[], Any] | None = None,
+) -> CapturedGraph:
+    """Work on a stream that the capture does not reach runs at once, and would be lost."""
+    graph = capture(work, harness.platform, libraries)
+    if launches:
+        replayed = inspect(Job(lambda: graph.launch(stream), setup), harness.platform, stream).launches
+        if replayed is not None and replayed < launches:
+            raise cannot_capture(f"the graph holds {replayed} of its {launches} launches; the rest use another stream")
+    return graph

@@ -1,1 +1,0 @@
-"""Turns a pointwise function into one kernel: function → graph → layout → plan → CUDA text → launcher."""

@@ -1,1 +1,0 @@
-"""The page of `kgauge explain`: findings, then charts, then HTML."""

@@ -1,0 +1,115 @@
+"""The seam between kgauge and the libraries that own arrays."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, Protocol
+
+from kgauge.errors import InputError
+from kgauge.runtime import plugins
+from kgauge.runtime.arrays.view import HOST, ArrayView
+from kgauge.runtime.dtypes import DType
+
+if TYPE_CHECKING:
+    from kgauge.runtime.platform import CapturedGraph, Platform
+
+
+class ArrayLibrary(Protocol):
+    """What kgauge needs from torch, CuPy, NumPy, or an array that only speaks a protocol."""
+
+    name: str
+    native: bool  # whether kgauge can allocate its arrays, and knows the stream that produces them
+
+    def owns(self, kind: type) -> bool:
+        """Whether values of this type are the library's arrays."""
+
+    def view(self, array: Any, stream: int | None = None) -> ArrayView:
+        """See `array` without a copy. A library that hides its own stream orders its work before `stream`."""
+
+    def allocate(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType, device: int) -> Any:
+        """A new array that is not initialised. No stride is negative."""
+
+    def current_stream(self, device: int) -> int | None:
+        """The stream that the library queues work on now; None if it has no such thing, or has not started CUDA."""
+
+    def use_stream(self, stream: int, device: int) -> contextlib.AbstractContextManager[Any]:
+        """Make `stream` the library's current one."""
+
+    def capture(self, work: Callable[[], Any], platform: "Platform") -> "CapturedGraph":
+        """Record `work` into a graph, on a side stream. The graph keeps what `work` allocates alive."""
+
+    def synchronize(self, value: Any) -> None:
+        """Wait until the work that produces the array `value` has finished."""
+
+
+def library_of(value: Any) -> ArrayLibrary | None:
+    """The library that owns `value`, or None if it is no array."""
+    return _library_of_type(type(value))  # type: ignore[arg-type]
+
+
+@functools.lru_cache(maxsize=256)
+def _library_of_type(kind: type) -> ArrayLibrary | None:
+    for base in kind.__mro__:
+        name = "library." + str(base.__module__).partition(".")[0]
+        if plugins.exists(name):
+            library: ArrayLibrary = plugins.load(name)
+            return library if library.owns(kind) else None
+    from kgauge.runtime.arrays.dlpack import LIBRARY
+
+    return LIBRARY if LIBRARY.owns(kind) else None
+
+
+def is_native(array: Any) -> bool:
+    library = library_of(array)
+    return library is not None and library.native
+
+
+def view_of(array: Any, stream: int | None = None) -> ArrayView:
+    library = library_of(array)
+    if library is None:
+        raise InputError(
+            f"A {type(array).__name__} is not an array. Pass a torch, CuPy or NumPy array, or one with DLPack."
+        )
+    return library.view(array, stream)
+
+
+def arrays_in(value: Any) -> Iterator[Any]:
+    """The arrays in `value`, looking inside tuples, lists and dicts."""
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, tuple | list):
+        for item in value:
+            yield from arrays_in(item)
+    elif library_of(value) is not None:
+        yield value
+
+
+def gpu_libraries(arrays: Iterable[Any] = ()) -> list[ArrayLibrary]:
+    """The libraries that may queue GPU work: those of `arrays` first, then the others that are imported."""
+    found = [library_of(array) for array in arrays]
+    found += [plugins.load(f"library.{name}") for name in ("torch", "cupy") if name in sys.modules]
+    return [library for library in dict.fromkeys(found) if library is not None]
+
+
+def current_stream(device: int, arrays: Iterable[Any] = ()) -> int:
+    """The caller's current stream: that of the arrays' library, else one that any imported library has chosen."""
+    if device == HOST:
+        return 0
+    for array in arrays:
+        library = library_of(array)
+        if library is not None and (stream := library.current_stream(device)) is not None:
+            return stream
+    return next((stream for library in gpu_libraries() if (stream := library.current_stream(device))), 0)
+
+
+def stream_handle(stream: Any) -> int:
+    """The driver's handle for a torch, CuPy or cuda.core stream, or for an integer."""
+    if isinstance(stream, int) and not isinstance(stream, bool) and stream >= 0:
+        return stream
+    if hasattr(stream, "__cuda_stream__"):
+        return int(stream.__cuda_stream__()[1])
+    for attribute in ("cuda_stream", "ptr"):
+        if hasattr(stream, attribute):
+            return int(getattr(stream, attribute))
+    raise InputError(f"{stream!r} is not a stream. Pass a torch, CuPy or cuda.core stream, or its integer handle.")

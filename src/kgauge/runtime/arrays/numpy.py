@@ -1,0 +1,61 @@
+"""NumPy arrays, which run on `sim`."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from kgauge.errors import InputError
+from kgauge.runtime.arrays.host_copy import to_numpy_dtype
+from kgauge.runtime.arrays.view import HOST, ArrayView, element_strides
+from kgauge.runtime.dtypes import DType, dtype_named
+from kgauge.runtime.platform import CapturedGraph, Platform
+
+
+@functools.cache
+def from_numpy_dtype(dtype: np.dtype[Any]) -> DType:
+    if not dtype.isnative or dtype.hasobject:
+        raise InputError(f"A kernel cannot read arrays of dtype {dtype}. Convert them with astype.")
+    return dtype_named(dtype.name, dtype.itemsize)
+
+
+def elements_spanned(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    return 0 if 0 in shape else 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
+
+
+class NumpyLibrary:
+    name, native = "numpy", True
+
+    def owns(self, kind: type) -> bool:
+        return issubclass(kind, np.ndarray)
+
+    def view(self, array: Any, stream: int | None = None) -> ArrayView:
+        dtype = from_numpy_dtype(array.dtype)
+        if not array.flags.aligned:
+            raise InputError(f"An array's {dtype} elements are not aligned in memory. Pass a copy.")
+        strides = element_strides(array.shape, array.strides, dtype.itemsize or 1)
+        pointer, readonly = array.__array_interface__["data"]
+        return ArrayView(pointer, array.shape, strides, dtype, HOST, readonly, array)
+
+    def allocate(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType, device: int) -> Any:
+        memory = np.empty(elements_spanned(shape, strides), to_numpy_dtype(dtype))
+        if not memory.size:
+            return memory.reshape(shape)
+        return np.ndarray(shape, memory.dtype, memory.view(np.uint8), 0, [s * dtype.itemsize for s in strides])
+
+    def current_stream(self, device: int) -> int | None:
+        return None
+
+    def use_stream(self, stream: int, device: int) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext()
+
+    def capture(self, work: Callable[[], Any], platform: Platform) -> CapturedGraph:
+        return platform.capture(lambda stream: work())
+
+    def synchronize(self, value: Any) -> None:
+        """NumPy never queues work."""
+
+
+LIBRARY = NumpyLibrary()

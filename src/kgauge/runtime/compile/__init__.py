@@ -1,0 +1,1 @@
+"""From a kernel's text to a binary, through the compile cache."""

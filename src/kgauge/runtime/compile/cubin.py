@@ -1,0 +1,48 @@
+"""Compiles a program with NVRTC, through the cache. Any architecture can be targeted without a driver."""
+
+import contextlib
+import re
+
+from kgauge.errors import SetupError
+from kgauge.runtime.compile import toolkit
+from kgauge.runtime.compile.cache import Artifact, cache_key, cached
+from kgauge.runtime.compile.diagnostics import SOURCE_NAME, compile_error
+from kgauge.runtime.compile.nvrtc import nvrtc_version, run_nvrtc
+from kgauge.runtime.compile.program import Program, scan_includes
+
+__all__ = ["compile_cubin", "compile_ptx", "nvrtc_version"]
+
+
+def compile_cubin(program: Program, arch: str) -> Artifact:
+    """Machine code. Its notes hold the kernel's "symbol", its "signature" codes and the cache "key"."""
+    return _compile_cached(program, arch, "CUBIN")
+
+
+def compile_ptx(program: Program, arch: str) -> str:
+    return _compile_cached(program._replace(describe=False), arch, "PTX").code.rstrip(b"\0").decode()
+
+
+def _compile_cached(program: Program, arch: str, form: str) -> Artifact:
+    if program.describe:
+        program = program._replace(source=program.source + "\n\n#include <kgauge/signature.cuh>\n")
+    includes = scan_includes(program)
+    flags = [f"-arch={arch}", *program.flags()]
+    if not any(re.match(r"--?std\b", option) for option in program.options):
+        flags.append("-std=c++17")
+    if includes.needs_toolkit:
+        with contextlib.suppress(SetupError):  # then the compiler names the header that it lacks
+            flags += [f"-I{path}" for path in toolkit.header_dirs()]
+    flags += program.options
+    key = cache_key(nvrtc_version(), form, program.source, program.name, flags, includes.digest)
+    return cached(key, lambda: _compile(program, flags, form, key))
+
+
+def _compile(program: Program, flags: list[str], form: str, key: str) -> Artifact:
+    names = [program.name]
+    if program.describe:
+        names.append(f"&kg::signature::carrier<kg::signature::Of<decltype(&{program.name})>::type>")
+    code, log, lowered = run_nvrtc(program.source, SOURCE_NAME, flags, names, form)
+    if code is None:
+        raise compile_error(program, log)
+    signature = [int(number) for name in lowered[1:] for number in re.findall(r"Li(\d+)E", name)]
+    return Artifact(code, {"symbol": lowered[0], "signature": signature, "key": key})

@@ -1,0 +1,1 @@
+"""Files that kgauge keeps: written atomically, and read against a declared format."""

@@ -1,0 +1,1 @@
+"""Benchmark files, their results files, and the regression gate."""

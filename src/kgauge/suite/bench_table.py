@@ -1,0 +1,65 @@
+"""One terminal table per benchmark."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from rich.table import Table
+
+from kgauge.display.text import plain_table
+from kgauge.measure.measurement import bandwidth_text, flops_text
+from kgauge.measure.side_by_side import BASELINE
+from kgauge.stats.location import geometric_mean
+from kgauge.suite.results import Results, Row
+
+_FIGURES = ("median µs", "95% interval", "bandwidth", "arithmetic", "speed-up")
+_MAX_MESSAGE = 400
+
+
+def bench_report(results: Results) -> Iterator[str | Table]:
+    benchmarks = defaultdict(list)
+    for row in results.rows:
+        benchmarks[row.benchmark].append(row)
+    for name, rows in benchmarks.items():
+        yield from _benchmark(name, rows, results.environment["device"])
+        yield ""
+
+
+def _benchmark(name: str, rows: Sequence[Row], device: str) -> Iterator[str | Table]:
+    timed = [row.measurement for row in rows if row.runs]
+    how = ["/".join(dict.fromkeys(getattr(m, setting) for m in timed)) for setting in ("timer", "cache", "mode")]
+    repeats = max(len(row.runs) for row in rows)
+    settings = f": {how[0]} timer, {how[1]} cache, {how[2]} mode" if timed else ""
+    yield f"{name} on {device}{settings}{f', {repeats} processes' if repeats > 1 else ''}"
+    names = list(dict.fromkeys(name for row in rows for name in row.parameters))
+    cells = [[*(str(row.parameters.get(name, "")) for name in names), row.entry, *_cells(row)] for row in rows]
+    numeric = range(len(names) + 1, len(names) + 1 + len(_FIGURES))
+    yield plain_table([*names, "entry", *_FIGURES, "verdict", "warnings"], cells, numeric)
+    yield from sweep_summary(rows)
+    yield from (f"{row.label}: {row.status}: {row.message[:_MAX_MESSAGE]}" for row in rows if row.message)
+    warnings = itertools.chain.from_iterable(row.warnings.items() for row in rows if row.status == "ok")
+    yield from (f"{code}: {message}" for code, message in dict.fromkeys(warnings))
+
+
+def _cells(row: Row) -> list[str]:
+    if row.status != "ok":
+        return [*[""] * len(_FIGURES), row.status, ""]
+    m, (low, high), judgement = row.measurement, row.ci_us, row.judgement
+    time = [f"<{m.median_us:,.2f}", ""] if m.below_floor else [f"{m.median_us:,.2f}", f"{low:,.2f} to {high:,.2f}"]
+    against = ["", ""]
+    if judgement:
+        against = [f"{judgement.speedup:.2f}×", "baseline" if judgement == BASELINE else judgement.verdict]
+    return [*time, bandwidth_text(m), flops_text(m), *against, " ".join(row.warnings)]
+
+
+def sweep_summary(rows: Sequence[Row]) -> Iterator[str]:
+    entries = defaultdict(list)
+    for row in rows:
+        if row.status != "skipped" and row.judgement != BASELINE:
+            entries[row.entry].append(row)
+    for entry, all_rows in entries.items():
+        found = [(j.speedup, row.point_label) for row in all_rows if row.status == "ok" and (j := row.judgement)]
+        if len(found) > 1:
+            mean, (worst, where) = geometric_mean([speedup for speedup, _ in found]), min(found)
+            count = len(found) if len(found) == len(all_rows) else f"{len(found)} of {len(all_rows)}"
+            yield f"{entry}: geometric mean {mean:.2f}× over {count} rows, worst {worst:.2f}× at {where}"

@@ -1,0 +1,1 @@
+"""What records while a trace is open."""

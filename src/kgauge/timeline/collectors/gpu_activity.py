@@ -1,0 +1,99 @@
+"""Records the GPU's activity during a trace, and puts it on the host's clock."""
+
+import contextlib
+import dataclasses
+import sys
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kgauge.cupti import activity
+from kgauge.cupti.activity_rows import CALL, KERNEL, Activity
+from kgauge.errors import CuptiError
+from kgauge.measure.timers.clock_sync import ClockMap
+from kgauge.measure.timers.kernels import Words, kernels_on
+from kgauge.runtime.cuda import driver
+from kgauge.runtime.platform import Platform
+from kgauge.runtime.selection import platform_on
+from kgauge.timeline.scopes.arena import own_stream
+from kgauge.timeline.zones import Span
+
+STAMP_KERNEL, STAMPS = "kg_timer_stamp", 5
+
+
+def wait_for_gpus() -> None:
+    """Wait until all that the program has asked of any GPU is done."""
+    # JAX queues from threads of its own, so its work may not have reached a stream yet.
+    bridge = sys.modules.get("jax._src.xla_bridge")
+    if bridge is not None and getattr(bridge, "backends_are_initialized", lambda: True)():
+        for array in sys.modules["jax"].live_arrays():
+            with contextlib.suppress(RuntimeError):  # a donated array, or an error that is the program's to see
+                array.block_until_ready()
+    api = driver.api()
+    for device in range(driver.check(api.cuDeviceGetCount(), "count the GPUs")):
+        if driver.check(api.cuDevicePrimaryCtxGetState(device), "find the GPUs in use")[1]:
+            platform_on(device).synchronize()
+
+
+class ActivityRecorder:
+    """CUPTI's records between two bursts of stamp kernels, which tie its clock to the GPU's own."""
+
+    def __init__(self, platform: Platform) -> None:
+        self._platform, self._stamp = platform, kernels_on(platform).stamp
+        self._stamps = Words(platform, 2 * STAMPS)
+        self._held = contextlib.ExitStack()
+        self._recording = self._held.enter_context(activity.record("kg.trace", transfers=True, calls=True))
+        self.stamps_ns = np.empty(0, np.int64)
+
+    def stamp(self, *, closing: bool) -> None:
+        stream = own_stream(self._platform)
+        for slot in range(STAMPS):
+            self._stamp(stream, self._stamps.address(closing * STAMPS + slot))
+        self.stamps_ns = self._stamps.read((1 + closing) * STAMPS, stream)
+
+    def close(self) -> Activity:
+        self._held.close()
+        return self._recording.activity
+
+
+def on_host_clock(found: Activity, device: int, stamps_ns: NDArray[np.int64], clock: ClockMap) -> Activity | None:
+    """Move `device`'s records so that the stamp kernels are centred on what they read. None if those are missing."""
+    rows = found.rows.copy()
+    label = found.labels.index(STAMP_KERNEL) if STAMP_KERNEL in found.labels else -1
+    ours = (rows["kind"] != CALL) & (rows["device"] == device)
+    stamps = rows[ours & (rows["kind"] == KERNEL) & (rows["label"] == label)]
+    if len(stamps) < 2 * STAMPS or len(stamps_ns) < 2 * STAMPS:
+        return None
+    stamps = np.concatenate([stamps[:STAMPS], stamps[-STAMPS:]])
+    middles = (stamps["start_ns"] + stamps["end_ns"]) // 2
+    errors = (clock.to_host_ns(stamps_ns) - middles).reshape(2, STAMPS)
+    picked = errors.argsort(axis=1)[:, STAMPS // 2] + [0, STAMPS]
+    (first, last), (first_error, last_error) = middles[picked].tolist(), errors.ravel()[picked].tolist()
+    slope = (last_error - first_error) / max(last - first, 1)
+    for column in ("start_ns", "end_ns"):
+        times = rows[column][ours]
+        rows[column][ours] = times + first_error + np.rint((times - first) * slope).astype(np.int64)
+    return dataclasses.replace(found, rows=rows[np.argsort(rows["start_ns"], kind="stable")])
+
+
+def programs_part(found: Activity, own: Sequence[Span], start_ns: int, end_ns: int) -> Activity:
+    """Without kgauge's own calls and what they queued, and without the driver calls inside runtime calls."""
+    is_call = found["kind"] == CALL
+    calls = np.flatnonzero(is_call)
+    times, threads = found["start_ns"][calls], found["thread"][calls]
+    hidden = (times < start_ns) | (times > end_ns)
+    for span in own:
+        low, high = np.searchsorted(times, (span.start_ns, span.end_ns))
+        hidden[low:high] |= threads[low:high] == span.thread
+    keep = ~is_call
+    keep[calls[np.unique(found["correlation"][calls], return_index=True)[1]]] = True
+    keep &= ~np.isin(found["correlation"], found["correlation"][calls[hidden]])
+    return found.where(keep & (found["end_ns"] >= start_ns))
+
+
+def taken_over() -> CuptiError:
+    return CuptiError(
+        "Another profiler, such as torch.profiler, ran during the trace and took CUPTI's records. "
+        "The zones and scopes are whole, but there is no GPU activity. Run them one after the other."
+    )

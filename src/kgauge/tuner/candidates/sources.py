@@ -1,0 +1,171 @@
+"""A digest of a candidate's code and of all that it calls, which changes when any of it is edited.
+
+Python functions count by their bytecode, so comments and moved lines do not matter. Installed packages count by their
+version. Data that can change while a program runs, such as arrays and the numbers in a list, does not count.
+"""
+
+import dis
+import enum
+import functools
+import hashlib
+import sys
+import sysconfig
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+from kgauge.runtime.arrays.libraries import library_of
+from kgauge.runtime.compile.program import scan_includes
+from kgauge.runtime.kernel import Kernel
+from kgauge.verify.tolerances import Close
+
+_MAX_VISITS, _MAX_ITEMS, _MAX_DEPTH = 20_000, 256, 60
+_LIBRARY_ROOTS = (*(sysconfig.get_path(name) for name in ("stdlib", "platstdlib")), str(Path(__file__).parents[2]))
+# Where the wrappers of installed packages keep the user's function or constant.
+_WRAPPED = ("__wrapped__", "fn", "_src", "_init_fn", "py_func", "value", "values")
+OWN_COMPILER = "kgauge"
+
+
+class Source(NamedTuple):
+    digest: str
+    packages: tuple[str, ...]  # installed ones that the code uses; OWN_COMPILER if kgauge compiles its kernels
+
+
+def is_installed(path: str) -> bool:
+    return path.startswith((*_LIBRARY_ROOTS, "<frozen")) or "-packages/" in path
+
+
+def _codes(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _codes(constant)
+
+
+def _is_constant(value: Any) -> bool:
+    simple = value is None or isinstance(value, int | float | complex | str | bytes | enum.Enum | range | Close)
+    return simple or type(value).__name__ == "dtype" or type(value).__module__ == "numpy.dtypes"
+
+
+class _Walk:
+    def __init__(self, home: set[str]) -> None:
+        self._home = home  # packages that count by their code even if they are installed
+        self._seen: dict[object, Any] = {}
+        self.parts: list[str] = []
+        self.packages: set[str] = set()
+
+    def _is_own(self, module_name: str | None, path: str | None) -> bool:
+        package = str(module_name).partition(".")[0]
+        if package in self._home or (path is not None and not is_installed(path)):
+            return True
+        self.packages.add(package)
+        return False
+
+    def visit(self, value: Any, depth: int = 0, *, data: bool = True, names: Iterable[str] = ()) -> None:
+        """`names` are the attributes that the referring code may read. Without `data`, only code counts."""
+        if _is_constant(value):
+            self.parts += [repr(value)] * data
+        elif isinstance(value, tuple | frozenset):
+            for item in (value if isinstance(value, tuple) else sorted(value, key=repr))[:_MAX_ITEMS]:
+                self.visit(item, depth + 1, data=data)
+        elif isinstance(value, ModuleType):
+            if self._is_own(value.__name__, getattr(value, "__file__", None)):
+                for name in names:
+                    if name in vars(value) and self._is_new((id(value), name), value, depth):
+                        self.visit(vars(value)[name], depth + 1, names=names)
+        elif library_of(value) is None and self._is_new(id(value), value, depth):
+            self._visit_object(value, depth + 1, data)
+
+    def _is_new(self, identity: object, value: Any, depth: int) -> bool:
+        if identity in self._seen or len(self._seen) > _MAX_VISITS or depth > _MAX_DEPTH:
+            return False
+        self._seen[identity] = value  # which keeps its id taken
+        return True
+
+    def _visit_object(self, value: Any, depth: int, data: bool) -> None:
+        if isinstance(value, FunctionType):
+            self._visit_function(value, depth)
+        elif isinstance(value, Kernel):
+            program = value._program
+            self.parts.append(repr((*program._replace(include_dirs=()), scan_includes(program).digest)))
+            self.packages.add(OWN_COMPILER)
+        elif isinstance(value, functools.partial):
+            self.visit((value.func, value.args, tuple(value.keywords.items())), depth, data=data)
+        elif isinstance(value, MethodType):
+            self.visit((value.__func__, value.__self__), depth)
+        elif isinstance(value, staticmethod | classmethod | property):
+            self.visit(value.fget if isinstance(value, property) else value.__func__, depth)
+        elif isinstance(value, list | dict):
+            for item in list(value.values() if isinstance(value, dict) else value)[:_MAX_ITEMS]:
+                if callable(item) or isinstance(item, Kernel | list | dict):
+                    self.visit(item, depth, data=False)
+        elif isinstance(value, type):
+            for base in value.__mro__:
+                if self._is_own_class(base):
+                    self.visit(tuple(v for n, v in vars(base).items() if callable(v) or not n.startswith("_")), depth)
+        else:
+            self._visit_instance(value, depth)
+
+    def _is_own_class(self, kind: type) -> bool:
+        module = sys.modules.get(kind.__module__)
+        unfiled = module is None or kind.__module__ == "__main__"
+        return self._is_own(kind.__module__, "" if unfiled else getattr(module, "__file__", None))
+
+    def _visit_instance(self, value: Any, depth: int) -> None:
+        attributes = getattr(value, "__dict__", {})
+        if self._is_own_class(type(value)):
+            self.visit((type(value), *attributes.values()), depth)
+            return
+        self.visit(tuple(attributes[name] for name in _WRAPPED if name in attributes), depth)
+        if "_tunable" in attributes:  # another autotuned function
+            self.visit(tuple(attributes["_tunable"].code()), depth)
+        elif type(value).__name__ == "Fused":
+            self.packages.add(OWN_COMPILER)
+        elif callable(value) and isinstance(name := getattr(value, "__name__", None), str):
+            self.parts.append(name)
+
+    def _visit_function(self, function: FunctionType, depth: int) -> None:
+        if not self._is_own(function.__module__, function.__code__.co_filename):
+            self.parts.append(function.__qualname__)
+            self.visit(vars(function).get("__wrapped__"), depth)
+            return
+        codes = list(_codes(function.__code__))
+        for code in codes:
+            self.parts += [code.co_code.hex(), *code.co_names, *code.co_varnames[: code.co_argcount]]
+            self.visit(tuple(constant for constant in code.co_consts if not isinstance(constant, CodeType)), depth)
+        steps = [(step.opname, step.argval) for code in codes for step in dis.get_instructions(code)]
+        state = {name for operation, name in steps if operation in ("STORE_GLOBAL", "STORE_DEREF")}
+        names = list(dict.fromkeys(name for code in codes for name in code.co_names))
+        read = {name: function.__globals__.get(name) for operation, name in steps if operation == "LOAD_GLOBAL"}
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            try:
+                read[name] = cell.cell_contents
+            except ValueError:  # not assigned yet
+                continue
+        for name, value in read.items():
+            if name not in state:
+                self.visit(value, depth, names=names)
+        for name in (name for operation, name in steps if operation == "IMPORT_NAME" and name):
+            self.visit(_module_file(name), depth)
+        self.visit((function.__defaults__, tuple((function.__kwdefaults__ or {}).values())), depth)
+
+
+def _module_file(name: str) -> str:
+    """A module that a function imports for itself may not be loaded yet, so it counts by its text."""
+    relative = Path(*name.split("."))
+    for folder in (folder for folder in sys.path if not is_installed(f"{folder}/")):
+        for path in (folder / relative.with_suffix(".py"), folder / relative / "__init__.py"):
+            if path.is_file():
+                return hashlib.sha256(path.read_bytes()).hexdigest()
+    return name
+
+
+def source_of(code: list[Any]) -> Source:
+    first = code[0][0] if isinstance(code[0], tuple) else code[0]
+    package = str(getattr(getattr(first, "func", first), "__module__", "")).partition(".")[0]
+    walk = _Walk({package} - {"kgauge", "torch", "cupy", "numpy", "jax", "triton", "builtins", "functools"})
+    for item in code:
+        walk.visit(item)
+    digest = hashlib.sha256("\0".join(walk.parts).encode(errors="backslashreplace")).hexdigest()[:24]
+    return Source(digest, tuple(sorted(walk.packages - sys.stdlib_module_names)))

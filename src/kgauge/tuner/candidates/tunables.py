@@ -1,0 +1,177 @@
+"""The kinds of thing that can be tuned. Each turns a config into something to call."""
+
+import concurrent.futures
+import functools
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from kgauge.errors import InputError
+from kgauge.runtime import plugins
+from kgauge.runtime.kernel import Kernel
+from kgauge.tuner.candidates.arguments import (
+    by_name,
+    keywords_for,
+    parameters_of,
+    positional_names,
+    select_arrays,
+    takes_arguments,
+    with_arguments,
+)
+from kgauge.tuner.options import LAUNCH_OPTIONS, TuneOptions
+from kgauge.tuner.search.spaces import Constraint, Space
+from kgauge.tuner.values import Config
+from kgauge.verify.snapshots import fill
+
+Args = Sequence[Any]
+Kwargs = Mapping[str, Any]
+
+
+class Tunable:
+    """A callable that takes a config as keyword arguments; and the base of the other kinds."""
+
+    launch_options: tuple[str, ...] = ()
+    launch_keywords: tuple[str, ...] = ()  # keywords of a call that say how to launch, and are not arguments
+    wrapper: Any = None  # a subclass of Autotuned, where callers expect more than a function
+
+    def __init__(self, candidate: Any, space: Any, options: TuneOptions) -> None:
+        self.candidate, self.options = candidate, options
+        self.name = _name_of(candidate)
+        self.names = positional_names(candidate) if callable(candidate) else []
+        self.declared = Space(space, options.default)
+        self.compiles = options.build is not None
+        self.depends_on_arguments = options.constraint is not None and takes_arguments(options.constraint)
+        if unused := [name for name in options.launch if name not in self.launch_options]:
+            raise InputError(f"{unused[0]} is an option for a kg.Kernel, which {self.name} is not. Leave it out.")
+
+    def code(self) -> list[Any]:
+        """All that decides the winner. A stored entry is void once any of it is edited."""
+        o = self.options
+        sampling = (o.sampling.cache, o.sampling.setup)
+        return [self.candidate, o.constraint, o.build, o.reference, o.check, o.pre_hook, *o.launch.items(), *sampling]
+
+    def arguments(self, args: Args, kwargs: Kwargs) -> dict[str, Any]:
+        return by_name(self.names, args, self.keywords(kwargs))
+
+    def keywords(self, kwargs: Kwargs) -> dict[str, Any]:
+        return {name: value for name, value in kwargs.items() if name not in self.launch_keywords}
+
+    def accepts(self, name: str) -> bool:
+        """Whether a call can have an argument of this name."""
+        parameters = parameters_of(self.candidate) if callable(self.candidate) else []
+        return not parameters or any(p.name == name or p.kind in (p.VAR_KEYWORD, p.VAR_POSITIONAL) for p in parameters)
+
+    def space(self, args: Args, kwargs: Kwargs) -> Space:
+        """The configs that are valid for these arguments, but for the constraint."""
+        return self.declared
+
+    def shortlist(self, args: Args, kwargs: Kwargs) -> Space:
+        """The configs that are worth trying."""
+        return self.space(args, kwargs)
+
+    def constraint(self, args: Args, kwargs: Kwargs) -> Constraint | None:
+        given = self.options.constraint
+        return given and with_arguments(given, args, self.keywords(kwargs))
+
+    def refuse_conflicts(self, args: Args, kwargs: Kwargs) -> None:
+        if clash := [
+            axis.name for axis in self.declared.axes if axis.name in kwargs or axis.name in self.names[: len(args)]
+        ]:
+            raise InputError(f"{clash[0]} is tuned, so a call of {self.name} cannot pass it. Leave it out of one.")
+
+    def bind(self, config: Config) -> Callable[..., Any]:
+        """What a caller runs."""
+        return functools.partial(self.candidate, **config)
+
+    def bind_for_trial(self, config: Config) -> Callable[..., Any]:
+        return self.bind(config)
+
+    def build(self, config: Config, args: Args, kwargs: Kwargs) -> None:
+        if self.options.build:
+            with_arguments(self.options.build, args, self.keywords(kwargs))(dict(config))
+
+    def build_all(
+        self, configs: Sequence[Config], args: Args, kwargs: Kwargs, rehearse: Callable[[Config], None]
+    ) -> list[BaseException | None]:
+        """Compile side by side, and give each config's error. `rehearse` runs a config, and undoes what it did."""
+        if not self.compiles:
+            return [None] * len(configs)
+        pool = compile_pool()
+        try:
+            return [job.exception() for job in [pool.submit(self.build, config, args, kwargs) for config in configs]]
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def after_tuning(self, config: Config, args: Args, kwargs: Kwargs) -> None:
+        """What `triton.autotune` does between its trials and the real call."""
+        named, hook = self.arguments(args, kwargs), self.options.pre_hook
+        for array in select_arrays("reset_to_zero", self.options.reset_to_zero, named).values():
+            fill(array, 0)
+        if hook and (keywords := keywords_for(hook, {"reset_only": True})):
+            hook({**named, **config}, **keywords)
+
+    def reducers(self) -> dict[type, Callable[[Any], Any]]:
+        """How to pickle what a worker needs and `pickle` cannot carry."""
+        return {}
+
+
+class KernelTunable(Tunable):
+    """A `kg.Kernel`. A config's entries are its defines, except those named as a launch's options are."""
+
+    launch_options = LAUNCH_OPTIONS
+    launch_keywords = ("stream",)
+
+    def __init__(self, candidate: Kernel, space: Any, options: TuneOptions) -> None:
+        super().__init__(candidate, space, options)
+        self.name, self.compiles = candidate.name, True
+        for needed in ("grid", "block"):
+            if needed not in options.launch and all(axis.name != needed for axis in self.declared.axes):
+                raise InputError(f"Tuning a kernel needs its {needed}. Pass {needed}=, or a function of the config.")
+
+    def _variant(self, config: Config) -> Kernel:
+        kernel: Kernel = self.candidate.with_defines({n: v for n, v in config.items() if n not in LAUNCH_OPTIONS})
+        return kernel
+
+    def build(self, config: Config, args: Args, kwargs: Kwargs) -> None:
+        super().build(config, args, kwargs)
+        self._variant(config).compile(*args)
+
+    def bind(self, config: Config) -> Callable[..., Any]:
+        shape = {**self.options.launch, **{name: config[name] for name in LAUNCH_OPTIONS if name in config}}
+        varying = {name: value for name, value in shape.items() if callable(value) and takes_arguments(value)}
+        fixed = {
+            name: value(config) if callable(value) else value for name, value in shape.items() if name not in varying
+        }
+        launch = self._variant(config).launch
+
+        def run(*args: Any, **kwargs: Any) -> None:
+            now = fixed | {name: function(config, *args) for name, function in varying.items()}
+            launch(now.pop("grid"), now.pop("block"), *args, **now, **kwargs)
+
+        return run
+
+
+def compile_pool() -> concurrent.futures.ThreadPoolExecutor:
+    # Threads are enough: NVRTC, Triton's passes and host compilers all run without the GIL.
+    return concurrent.futures.ThreadPoolExecutor(min(32, max(2, len(os.sched_getaffinity(0)))), "kgauge-build")
+
+
+def _name_of(candidate: Any) -> str:
+    while isinstance(candidate, functools.partial):
+        candidate = candidate.func
+    return str(getattr(candidate, "__qualname__", type(candidate).__name__)).rpartition("<locals>.")[2]
+
+
+def tunable_for(candidate: Any, space: Any, options: TuneOptions) -> Tunable:
+    if isinstance(candidate, Kernel):
+        tunable: Tunable = KernelTunable(candidate, space, options)
+    elif "triton" in sys.modules and (found := plugins.load("autotune.triton")(candidate, space, options)):
+        return found  # type: ignore[no-any-return]
+    elif callable(candidate):
+        tunable = Tunable(candidate, space, options)
+    else:
+        raise InputError(f"Cannot tune a {type(candidate).__name__}. Pass a function, a kg.Kernel or a Triton kernel.")
+    if options.prune_configs_by:
+        raise InputError("prune_configs_by needs a list of triton.Config. For another space, pass constraint=.")
+    return tunable

@@ -1,0 +1,1 @@
+"""Search spaces, and the choice of which configs to try."""

@@ -1,0 +1,1 @@
+"""Tuned entries and unfinished runs, on disk."""

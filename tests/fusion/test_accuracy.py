@@ -1,0 +1,114 @@
+"""The errors that the operator table states, against SciPy and NumPy in higher precision."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from scipy import special
+
+import kgauge as kg
+from kgauge.fusion.ir.operators import OPERATORS
+from kgauge.runtime.arrays.host_copy import to_numpy
+
+from special_values import dtype_of, mismatches, to_library
+
+
+def gelu_tanh(x):
+    return x * special.expit(2 * np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))
+
+
+LIBM = "sqrt exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh"
+REFERENCES = {
+    **{name: (getattr(torch, name), getattr(np, name)) for name in LIBM.split()},
+    "rsqrt": (torch.rsqrt, lambda x: 1 / np.sqrt(x)),
+    "erf": (torch.erf, special.erf),
+    "erfc": (torch.erfc, special.erfc),
+    "sigmoid": (torch.sigmoid, special.expit),
+    "normal_cdf": (torch.special.ndtr, special.ndtr),
+    "silu": (F.silu, lambda x: x * special.expit(x)),
+    "gelu": (F.gelu, lambda x: x * special.ndtr(x)),
+    "gelu_tanh": (lambda x: F.gelu(x, approximate="tanh"), gelu_tanh),
+    "log_sigmoid": (F.logsigmoid, special.log_expit),
+    "mish": (F.mish, lambda x: x * np.tanh(np.logaddexp(0, x))),
+    "softplus": (F.softplus, lambda x: np.logaddexp(0, x)),
+}
+
+
+def failures(values, device, bound):
+    results = kg.fuse(lambda x: {name: call(x) for name, (call, _) in REFERENCES.items()}, schedule="strided")(
+        to_library(values, "torch", device)
+    )
+    found = []
+    with np.errstate(all="ignore"):
+        for name, (_, reference) in REFERENCES.items():
+            got, want = to_numpy(results[name]), reference(values.astype(np.float64))
+            found += [
+                f"{name}({values[i]}) = {got[i]}, not {want[i]}" for i in mismatches(got, want, **bound(name))[:2]
+            ]
+    return found
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_every_16_bit_value_is_within_one_ulp(device, dtype):
+    values = np.arange(2**16, dtype=np.uint16).view(dtype_of(dtype))
+    assert failures(values, device, lambda name: {"ulps": 1}) == []
+
+
+def test_the_reference_covers_every_approximation():
+    assert {op.name for op in OPERATORS.values() if op.fast} <= REFERENCES.keys()
+
+
+def spread_values(seed):
+    rng = np.random.default_rng(seed)
+    return (rng.standard_normal(50_000) * 10.0 ** rng.uniform(-3, 2, 50_000)).astype(np.float32)
+
+
+def stated_error(name):
+    return {"ulps": OPERATORS[name].ulps + 0.5, "atol": OPERATORS[name].floor}
+
+
+def test_float32_is_within_the_stated_error(device):
+    assert failures(spread_values(0), device, stated_error) == []
+
+
+def lerp_reference(start, end):
+    return start + np.float64(np.float32(0.3)) * (end - start)
+
+
+OTHER_REFERENCES = {
+    "power": (lambda a, b: a.abs() ** b, lambda a, b: abs(a) ** b),
+    "scalar_power": (lambda a, b: a**3, lambda a, b: a**3),
+    "hypot": (torch.hypot, np.hypot),
+    "logaddexp": (torch.logaddexp, np.logaddexp),
+    "atan2": (torch.atan2, np.arctan2),
+    "lerp": (lambda a, b: torch.lerp(a, b, 0.3), lerp_reference),
+    "elu": (lambda a, b: F.elu(a, 1.5), lambda a, b: np.where(a > 0, a, 1.5 * np.expm1(a))),
+    "hardsigmoid": (lambda a, b: F.hardsigmoid(a), lambda a, b: np.clip(a + 3, 0, 6) / 6),
+    "hardswish": (lambda a, b: F.hardswish(a), lambda a, b: a * np.clip(a + 3, 0, 6) / 6),
+}
+
+
+def test_operators_of_several_operands_are_within_the_stated_error(device):
+    a, b = spread_values(1), spread_values(2)
+    fused = kg.fuse(lambda a, b: {name: call(a, b) for name, (call, _) in OTHER_REFERENCES.items()}, schedule="strided")
+    results, found = fused(to_library(a, "torch", device), to_library(b, "torch", device)), []
+    for name, (_, reference) in OTHER_REFERENCES.items():
+        with np.errstate(all="ignore"):
+            got, want = to_numpy(results[name]), reference(a.astype(np.float64), b.astype(np.float64))
+        bound = stated_error(name)
+        if OPERATORS[name].cancels:
+            bound = {"atol": bound["ulps"] * np.spacing(np.maximum(abs(a), abs(b)))}
+        off = mismatches(got, want, **bound)
+        found += [f"{name}({a[i]}, {b[i]}) = {got[i]}, not {want[i]}" for i in off[:2]]
+    assert found == []
+
+
+@pytest.mark.parametrize("library", ["numpy", pytest.param("cupy", marks=pytest.mark.gpu)])  # torch has no cbrt
+def test_cbrt_is_within_the_stated_error(library):
+    values = spread_values(0)
+    got = to_numpy(kg.fuse(np.cbrt)(to_library(values, library, None)))
+    assert not len(mismatches(got, np.cbrt(values.astype(np.float64)), **stated_error("cbrt")))
+
+
+def test_every_stated_error_has_a_reference():
+    assert {op.name for op in OPERATORS.values() if op.ulps} <= {*REFERENCES, *OTHER_REFERENCES, "cbrt"}
