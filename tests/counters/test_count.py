@@ -4,17 +4,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from rich.console import Console
 
 import kgauge as kg
 from kgauge.counters.metrics.overview import DRAM_READ, OVERVIEW
 from kgauge.cupti import holder, library
 from kgauge.cupti.profiler_host import supported_chips
+from kgauge.display.text import as_text
 from kgauge.errors import CountersError, InputError
 from kgauge.runtime.cuda import driver
 from kgauge.suite.benchmark_file import BenchmarkPoint
-from kgauge.suite.count_table import count_view, write_counts
-from kgauge.suite.counts import count_point
+from kgauge.suite.counts import count_parts, count_point, counts_json
 
 from json_fields import fields
 
@@ -164,28 +163,24 @@ def test_bad_arguments_are_refused(options):
         kg.count(**{"fn": print} | options)
 
 
-def test_rows_become_a_table_and_a_file_and_a_failure_costs_one_row(scripted, tmp_path):
+def test_rows_become_a_table_and_a_file_and_a_failure_costs_one_row(scripted):
     entries = {
         "bad": lambda: 1 / 0,
         "[red]good": lambda: scripted.launch("[/k]", 4096),
         "nan": lambda: scripted.launch("n", np.nan),
     }
     rows = list(count_point(BenchmarkPoint("b", {}, lambda: entries), [DRAM_READ], "cold"))
-    console = Console(record=True, width=120)
-    console.print(*map(count_view, rows))
-    text = console.export_text()
+    text = as_text(part for row in rows for part in count_parts(*row))
     assert all(part in text for part in ("ZeroDivisionError", "[red]good", "[/k]", "DRAM read (bytes)", "4,096", "n/a"))
-    write_counts(tmp_path / "c.json", rows, "H100", "GH100")
-    stored = json.loads((tmp_path / "c.json").read_text())
+    stored = json.loads(counts_json(rows, "H100", "GH100"))
     assert stored["version"] == 1 and stored["rows"][0]["status"] == "failed"
     assert [row["kernels"][0]["values"][DRAM_READ] for row in stored["rows"][1:]] == [4096, None]
 
 
-def test_the_file_keeps_the_fields_of_version_1(scripted, tmp_path):
+def test_the_file_keeps_the_fields_of_version_1(scripted):
     rows = count_point(BenchmarkPoint("b", {}, lambda: lambda: scripted.launch("k", 1)), OVERVIEW, "cold")
-    write_counts(tmp_path / "c.json", list(rows), "H100", "GH100")
-    paths = Path(__file__).with_name("samples") / "counters_v1.json", tmp_path / "c.json"
-    old, new = (json.loads(path.read_text()) for path in paths)
+    old = json.loads((Path(__file__).with_name("samples") / "counters_v1.json").read_text())
+    new = json.loads(counts_json(list(rows), "H100", "GH100"))
     assert (new["format"], ("rows", "kernels", "values", OVERVIEW[0]) in fields(old)) == (old["format"], True)
     assert fields(old) <= fields(new)
 

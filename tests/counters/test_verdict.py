@@ -3,9 +3,10 @@ import pytest
 from kgauge.counters.analysis.occupancy import SmLimits, theoretical_occupancy
 from kgauge.counters.analysis.roofs import Roofs
 from kgauge.counters.analysis.verdict import Evidence, judge
-from kgauge.counters.launches import Work, short_name
+from kgauge.counters.launches import Work
 from kgauge.counters.metrics.overview import COMPUTE, DRAM, MEMORY, OCCUPANCY
 from kgauge.counters.results import CountedKernel
+from kgauge.cupti.kernel_names import short_name
 
 ROOFS = Roofs(3e12, 60e12, 800e12)
 HOPPER = SmLimits(warps=64, blocks=32, registers=65536, shared_bytes=228 << 10, reserved_shared_bytes=1024)

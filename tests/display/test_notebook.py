@@ -2,12 +2,9 @@ import html
 import re
 
 import numpy as np
-import pytest
 
 import kgauge as kg
 from kgauge.counters.metrics.overview import DRAM_READ
-from kgauge.errors import InputError
-from kgauge.explain.notebook import to_html
 
 NAME = "<img src=x> & $y$"
 
@@ -35,7 +32,10 @@ def test_a_wrong_entry_of_a_comparison_has_no_speedup():
 def test_a_long_count_report_is_cut_and_says_so():
     kernels = (kg.CountedKernel(NAME, {DRAM_READ: 4096.0}, duration_us=2),) * 53
     page = kg.CountReport(kernels, (DRAM_READ,), 1, "H100", "GH100", "cold")._repr_html_()
-    assert rows(page) == [{"kernel": NAME, "µs": "2.00", "DRAM read (bytes)": "4,096"}] * 50 and "3 more rows" in page
+    assert (
+        rows(page) == [{"kernel": NAME, "Time (µs)": "2.00", "DRAM read (bytes)": "4,096"}] * 50
+        and "3 more rows" in page
+    )
 
 
 def test_a_tuning_result_puts_the_winner_first():
@@ -52,15 +52,12 @@ def test_a_tuning_result_puts_the_winner_first():
 def test_a_trace_summary_lists_zones():
     with kg.trace() as t, kg.zone(NAME):
         pass
-    assert [(row["kind"], row["name"], row["count"]) for row in rows(to_html(t.summary()))] == [("zone", NAME, "1")]
+    assert [(row["kind"], row["name"], row["count"]) for row in rows(t.summary()._repr_html_())] == [
+        ("zone", NAME, "1")
+    ]
 
 
 def test_a_plan_shows_its_tiles():
     plan = kg.fuse(lambda x: x + 1, schedule="tma").plan(np.zeros(2048, np.float32), target="H100")
-    (row,) = rows(to_html(plan))
+    (row,) = rows(plan._repr_html_())
     assert (row["schedule"], row["TMA domain"], row["TMA tile"]) == ("tma", "4 × 512", "4 × 256")
-
-
-def test_anything_else_is_refused():
-    with pytest.raises(InputError, match="has no table"):
-        to_html(3)

@@ -53,7 +53,7 @@ def test_a_baseline_is_saved_compared_and_updated(run, tmp_path):
 def test_a_damaged_baseline_stops_the_session_and_is_left_alone(run, tmp_path):
     (tmp_path / "base.json").write_text("{")
     done = run("--kgauge-save=base.json")
-    assert done.returncode == pytest.ExitCode.USAGE_ERROR and "not valid JSON" in done.stderr
+    assert done.returncode == pytest.ExitCode.USAGE_ERROR and "not JSON" in done.stderr
     assert (tmp_path / "base.json").read_text() == "{"
 
 

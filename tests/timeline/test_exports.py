@@ -10,12 +10,13 @@ from hypothesis import strategies as st
 
 import kgauge as kg
 from kgauge.cupti.activity_rows import CALL, KERNEL, ROW, Activity
+from kgauge.cupti.kernel_names import bare_name
 from kgauge.measure.timers.clock_sync import ClockMap
 from kgauge.timeline.analysis.summary import Summary
 from kgauge.timeline.collectors import gpu_activity
 from kgauge.timeline.files import chrome
 from kgauge.timeline.files.tracks import Slice, draw, lanes
-from kgauge.timeline.recorded import Plot, Recorded, kernel_around, short_name
+from kgauge.timeline.recorded import Plot, Recorded, kernel_around
 from kgauge.timeline.zones import Span
 
 AWKWARD = '[bold]"x"\\ \n\x1b[2J é \udc80'
@@ -108,7 +109,7 @@ def test_every_scope_is_in_the_file_at_its_time(export):
     assert sorted(row[1:] for row in slices if row[0].startswith("SM 0") and row[4]) == expected != []
     assert arrows == [("launch", "k")]
     assert AWKWARD.replace("\udc80", "\\udc80") in [row[1] for row in slices]
-    assert '[bold]"x"\\ \\n\\x1b[2J é' in str(t.summary()) and "not a GPU time" in str(t.summary())
+    assert '[bold]"x"\\  \\x1b[2J é' in str(t.summary()) and "not a GPU time" in str(t.summary())
 
 
 def test_many_scopes_are_sampled_by_whole_blocks_and_the_file_says_so(export, caplog):
@@ -186,7 +187,7 @@ def test_summary_statistics_and_names_that_clash():
     assert (zone.kind, zone.count, zone.total_us, zone.median_us, zone.spread_us) == ("zone", 5, 20, 3, 2)
     assert (summary["add (kernel)"].total_us, summary["ns::f<(int)1>"].total_us) == (0.5, 0.7)
     assert "ns::f&lt;(int)1&gt;" in summary._repr_html_()
-    assert "missing" not in summary and short_name("(anonymous namespace)::k(int)") == "k"
+    assert "missing" not in summary and bare_name("(anonymous namespace)::k(int)") == "k"
 
 
 def test_a_buffer_without_a_name_takes_that_of_the_kernel_around_its_warps():

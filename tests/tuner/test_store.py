@@ -1,6 +1,7 @@
 import dataclasses
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -35,13 +36,13 @@ def test_a_version_1_file_is_read_however_it_was_saved(tmp_path, encoding):
         ('"version": 1,', '"version": 2,', "Upgrade kgauge"),
         ("]\n}", "", "not JSON"),
         ("kgauge-tuning", "other", '"format"'),
-        ('{"ms": 1}', "3", 'entry 1, its "config" is 3'),
-        ('"gpu": "none",', "", '"gpu" is missing'),
+        ('{"ms": 1}', "3", "got `int` - at `$.entries[0].config`"),
+        ('"gpu": "none",', "", "missing required field `gpu`"),
     ],
 )
 def test_a_newer_or_damaged_file_is_explained_and_left_as_it_is(tmp_path, empty_store, caplog, old, new, words):
     (file := tmp_path / "tuned.json").write_text(text := SAMPLE.read_text().replace(old, new))
-    with pytest.raises(kg.StoredDataError, match=words):
+    with pytest.raises(kg.StoredDataError, match=re.escape(words)):
         shipped(file)
     shipped()(np.ones(4))
     (entry,) = Store().files()
@@ -158,7 +159,7 @@ def test_a_failing_row_costs_that_row_and_the_exit_status(tmp_path):
     (file := tmp_path / "bench_failing.py").write_text(BENCHMARKS.replace("x * 2", "x * 2 if len(x) < 8 else 1 / 0"))
     status, output = kgauge_tune("run", file)
     assert (status, len(Store().entries())) == (1, 1)
-    assert "double[size=8], double failed: TuneError" in output
+    assert "double[size=8] / double failed: TuneError" in output
 
 
 def test_export_keeps_the_entries_that_only_the_file_has(tmp_path):

@@ -8,9 +8,8 @@ from typing import Annotated
 import typer
 
 from kgauge import __version__
+from kgauge.cli.options import BAD_INPUT
 from kgauge.errors import KgaugeError
-
-BAD_INPUT = 2
 
 # The module cli/commands/NAME.py defines `command`: a function, or a Typer for a group.
 _COMMANDS = sorted(path.stem for path in Path(__file__).with_name("commands").glob("[a-z]*.py"))

@@ -11,7 +11,7 @@ from kgauge.errors import InputError
 from kgauge.runtime.platform import Platform
 from kgauge.runtime.selection import default_platform
 
-CHECK_FAILED = 1
+CHECK_FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
 BenchmarkFile = Annotated[Path, typer.Argument(metavar="FILE", help="A Python file with bench_* functions.")]
 Keyword = Annotated[

@@ -12,7 +12,6 @@ from kgauge.errors import InputError
 from kgauge.storage.atomic import write_atomically
 
 STDOUT = Path("-")
-INTERRUPTED = 130
 
 
 class Outputs:

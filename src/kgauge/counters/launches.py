@@ -76,15 +76,3 @@ def first_difference(expected: Sequence[Work], seen: Sequence[Work]) -> str | No
 
     pairs = itertools.zip_longest(described(expected), described(seen), fillvalue="missing")
     return next((f"kernel {n} was {old}, and then {new}" for n, (old, new) in enumerate(pairs, 1) if old != new), None)
-
-
-def short_name(name: str, limit: int = 60) -> str:
-    """A kernel's name without its return type and parameters, and with no more template arguments than fit."""
-    text = name.removeprefix("void ").replace("(anonymous namespace)::", "").replace("at::native::", "")
-    depth = 0
-    for index, character in enumerate(text):
-        depth += (character == "<") - (character == ">")
-        if character == "(" and depth == 0 and index:
-            text = text[:index]
-            break
-    return text if len(text) <= limit else text[: limit - 1] + "…"

@@ -4,10 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import overload
 
-from kgauge.counters.launches import short_name
 from kgauge.counters.metrics.overview import format_value, label
-from kgauge.runtime import plugins
+from kgauge.cupti.kernel_names import short_name
+from kgauge.display.markup import as_html
+from kgauge.display.table import Parts, Table
+from kgauge.display.text import as_text
 from kgauge.runtime.platform import Dim3
+
+_KERNELS_PER_TABLE = 3
 
 
 @dataclass(frozen=True)
@@ -52,12 +56,23 @@ class CountReport(Sequence[CountedKernel]):
         return f"Counters on {self.device} ({self.chip}): {passes}, {self.cache} L2"
 
     def __str__(self) -> str:
-        width = max(len(label(metric)) for metric in self.metrics)
-        lines = [self._headline]
-        for kernel in self.kernels:
-            lines.append(f"{short_name(kernel.name, 100)}: {kernel.duration_us:,.2f} µs")
-            lines += [f"  {label(m):<{width}}  {format_value(m, v):>14}" for m, v in kernel.values.items()]
-        return "\n".join([*lines, *self.notes])
+        return as_text(self._parts())
+
+    def _parts(self) -> Parts:
+        """A terminal has room for a few kernels side by side, and a row for each metric."""
+        yield self._headline
+        for start in range(0, len(self), _KERNELS_PER_TABLE):
+            kernels = self[start : start + _KERNELS_PER_TABLE]
+            names, *rows = zip(self._columns(), *map(self._cells, kernels), strict=True)
+            yield Table(names, rows, range(1, len(names)))
+        yield from self.notes
 
     def _repr_html_(self) -> str:
-        return str(plugins.load("view.notebook")(self))
+        return as_html([self._headline, Table(self._columns(), list(map(self._cells, self))), *self.notes])
+
+    def _columns(self) -> list[str]:
+        return ["kernel", "Time (µs)", *map(label, self.metrics)]
+
+    def _cells(self, kernel: CountedKernel) -> list[str]:
+        values = (format_value(metric, kernel.values[metric]) for metric in self.metrics)
+        return [short_name(kernel.name), f"{kernel.duration_us:,.2f}", *values]

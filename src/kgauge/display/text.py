@@ -1,43 +1,43 @@
-"""Terminal tables whose cells are text, whatever a user has put in them."""
+"""Tables for a terminal. rich is imported on first use, since every result's module imports this one."""
 
-import re
+import io
 import sys
-from collections.abc import Iterable, Sequence
-from typing import TextIO
+from typing import Any, TextIO
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
+from kgauge.display.table import Parts, Table, one_line
 
-_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]+")
-_PIPE_WIDTH = 400
+_PIPE_WIDTH = 400  # a pipe or a log has no width to fold lines at
 _STYLES = {"failed": "red", "wrong": "red", "regressed": "red", "broken": "red", "FAIL": "red", "unclear": "yellow"}
 
 
-def one_line(text: object) -> str:
-    return _CONTROL.sub(" ", str(text)).strip()
+def show(parts: Parts, file: TextIO | None = None) -> None:
+    from rich.console import Console
+    from rich.text import Text
 
-
-def plain_table(columns: Sequence[str], rows: Iterable[Sequence[str]], right: Iterable[int] = ()) -> Table:
-    """Columns that are empty throughout are left out. `right` lists those that hold numbers."""
-    cells, numeric = list(rows), set(right)
-    used = [index for index in range(len(columns)) if any(row[index] for row in cells)]
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for index in used:
-        table.add_column(
-            Text(one_line(columns[index])), justify="right" if index in numeric else "left", overflow="fold"
-        )
-    for row in cells:
-        table.add_row(*(Text(one_line(row[index]), _STYLES.get(row[index], "")) for index in used))
-    return table
-
-
-def show(parts: Iterable[str | Table], file: TextIO | None = None) -> None:
-    """A pipe or a log has no width to fold lines at."""
     file = file or sys.stdout
     if hasattr(file, "reconfigure"):
         file.reconfigure(errors="replace")  # an ASCII terminal has no µ
-    console = Console(file=file, width=None if file.isatty() else _PIPE_WIDTH, highlight=False)
+    console = Console(file=file, width=None if file.isatty() else _PIPE_WIDTH, highlight=False, force_jupyter=False)
     for part in parts:
-        console.print(Text(one_line(part)) if isinstance(part, str) else part, soft_wrap=isinstance(part, str))
+        drawn = Text(one_line(part)) if isinstance(part, str) else _drawn(part.tidied())
+        console.print(drawn, soft_wrap=isinstance(part, str))
+
+
+def as_text(parts: Parts) -> str:
+    from rich.text import Text
+
+    show(parts, text := io.StringIO())
+    return "\n".join(line.rstrip() for line in Text.from_ansi(text.getvalue()).plain.splitlines())
+
+
+def _drawn(table: Table) -> Any:
+    import rich.box
+    import rich.table
+    from rich.text import Text
+
+    drawn = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for index, name in enumerate(table.columns):
+        drawn.add_column(Text(name), justify="right" if index in table.numeric else "left", overflow="fold")
+    for row in table.rows:
+        drawn.add_row(*(Text(str(cell), _STYLES.get(str(cell), "")) for cell in row))
+    return drawn

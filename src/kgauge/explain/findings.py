@@ -20,7 +20,7 @@ class Amount(NamedTuple):
 
 @dataclass
 class EntryFindings:
-    name: str
+    name: str = ""
     status: str = "ok"  # or "wrong", "failed", "skipped"
     message: str = ""
     measurement: Measurement | None = None

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -21,7 +22,7 @@ from kgauge.runtime.cuda.platform import CudaPlatform
 from kgauge.runtime.platform import Platform
 from kgauge.suite.benchmark_file import BenchmarkPoint
 from kgauge.suite.case import Case
-from kgauge.suite.rows import problem, run_point
+from kgauge.suite.rows import each_entry
 from kgauge.timeline.trace import trace
 
 _NO_GPU = "This ran on the sim platform, which has no GPU. Its times are the host's."
@@ -60,28 +61,28 @@ def _reason(error: Exception) -> str:
 
 
 def _point(point: BenchmarkPoint, platform: Platform) -> PointFindings:
-    found = PointFindings(point.benchmark, point.label, point.parameters, [])
-    try:
-        case = point.build()
-    except (Exception, SystemExit) as error:
-        found.entries.append(EntryFindings("set-up", *problem(error)))
-        return found
-    for row in run_point(dataclasses.replace(point, function=lambda **_: case), Options()):
-        entry = EntryFindings(row.entry, row.status, row.message)
-        found.entries.append(entry)
-        if not row.runs:
-            continue
-        entry.measurement, entry.judgement = row.runs[0]
-        fn = case._named()[row.entry]
-        entry.nbytes, entry.flops = (Amount(n, "declared") if n else None for n in (case.nbytes, case.flops))
-        if isinstance(platform, CudaPlatform):
-            with _part("Kernels", entry.missing):
-                entry.work = Replay(platform, fn, case.args, case.kwargs, setup=case.setup).survey()
-            with _part("Counters", entry.missing):
-                _add_counters(entry, fn, case, platform)
-        with _part("Scopes", entry.missing):
-            _add_scopes(entry, fn, case)
-    return found
+    entries = []
+    for row, found in each_entry(point, functools.partial(_entry, platform=platform), timing=Options()):
+        entry = dataclasses.replace(
+            found or EntryFindings(), name=row.entry or "set-up", status=row.status, message=row.message
+        )
+        if row.runs:
+            entry.measurement, entry.judgement = row.runs[0]
+        entries.append(entry)
+    return PointFindings(point.benchmark, point.label, point.parameters, entries)
+
+
+def _entry(fn: Callable[..., Any], case: Case, platform: Platform) -> EntryFindings:
+    entry = EntryFindings()
+    entry.nbytes, entry.flops = (Amount(n, "declared") if n else None for n in (case.nbytes, case.flops))
+    if isinstance(platform, CudaPlatform):
+        with _part("Kernels", entry.missing):
+            entry.work = Replay(platform, fn, case.args, case.kwargs, setup=case.setup).survey()
+        with _part("Counters", entry.missing):
+            _add_counters(entry, fn, case, platform)
+    with _part("Scopes", entry.missing):
+        _add_scopes(entry, fn, case)
+    return entry
 
 
 def _add_counters(entry: EntryFindings, fn: Callable[..., Any], case: Case, platform: Platform) -> None:

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from kgauge.counters.analysis.occupancy import SmLimits, theoretical_occupancy
-from kgauge.counters.launches import Work, short_name
+from kgauge.counters.launches import Work
 from kgauge.counters.metrics.overview import INSTRUCTIONS, MEANINGS, OVERVIEW
 from kgauge.counters.results import CountedKernel
+from kgauge.cupti.kernel_names import short_name
 
 MAX_ROWS = 12
 

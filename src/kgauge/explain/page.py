@@ -2,13 +2,14 @@
 
 import itertools
 
+import jinja2
+
 from kgauge import __version__
-from kgauge.counters.launches import short_name
 from kgauge.counters.metrics.overview import MEANINGS, OVERVIEW
+from kgauge.cupti.kernel_names import short_name
 from kgauge.explain import charts
 from kgauge.explain.findings import Amount, EntryFindings, Findings, PointFindings
 from kgauge.explain.kernel_rows import MAX_ROWS, kernel_rows
-from kgauge.explain.templating import render
 from kgauge.measure.measurement import bandwidth_text, flops_text
 
 # Okabe and Ito's colours, which people with any common colour blindness can tell apart.
@@ -21,8 +22,14 @@ def render_page(findings: Findings) -> str:
         points = list(group)
         names = dict.fromkeys(entry.name for point in points for entry in point.entries)
         benchmarks.append((name, points, dict(zip(names, itertools.cycle(_PALETTE), strict=False))))
-    return render(
-        "explain.html",
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("kgauge.explain"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    return templates.get_template("explain.html").render(
         findings=findings,
         benchmarks=benchmarks,
         time_label="µs" if findings.platform == "cuda" else "host µs (sim)",

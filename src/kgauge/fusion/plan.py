@@ -4,12 +4,13 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from kgauge.display.markup import as_html
+from kgauge.display.table import Table
 from kgauge.fusion.codegen.emit import CodeOptions, emit_program, parameter_layout
 from kgauge.fusion.ir.graph import Graph
 from kgauge.fusion.ir.layout import Layout, simplify
 from kgauge.fusion.schedule import planner
 from kgauge.fusion.schedule.base import Knobs
-from kgauge.runtime import plugins
 from kgauge.runtime.device import DeviceInfo
 from kgauge.runtime.platform import Dim3, LaunchConfig
 
@@ -103,7 +104,18 @@ class Plan:
         return (self, *self._others)
 
     def _repr_html_(self) -> str:
-        return str(plugins.load("view.notebook")(self))
+        def pair(outer: int | None, inner: int | None) -> str:
+            return "" if outer is None else f"{outer:,} × {inner:,}"
+
+        columns = ("kernel", "schedule", "blocks", "threads", "vector width", "shared bytes", "TMA domain", "TMA tile")
+        rows = [
+            [
+                *(p.kernel_name, p.schedule, f"{p.grid:,}", pair(*p.block), p.vector_width, f"{p.shared_bytes:,}"),
+                *(pair(p.tma_domain_outer, p.tma_domain_inner), pair(p.tma_tile_outer, p.tma_tile_inner)),
+            ]
+            for p in self.kernels
+        ]
+        return as_html([Table(columns, rows), *(p.reason for p in self.kernels)])
 
     def __repr__(self) -> str:
         return f"<Plan: {self.schedule}, {self.grid} blocks of {self.block}. {self.reason}>"

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from kgauge.display.text import one_line
+from kgauge.display.table import one_line
 from kgauge.errors import InputError
 from kgauge.measure.measurement import Measurement
 from kgauge.runtime.selection import default_platform

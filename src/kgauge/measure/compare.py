@@ -4,11 +4,13 @@ import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from kgauge.display.markup import as_html
+from kgauge.display.table import Parts, Table, interval_text
+from kgauge.display.text import as_text
 from kgauge.errors import InputError
-from kgauge.measure.measurement import Measurement
+from kgauge.measure.measurement import TIMING_COLUMNS, Measurement, conditions_text, timing_cells
 from kgauge.measure.options import options_from
 from kgauge.measure.side_by_side import run_side_by_side
-from kgauge.runtime import plugins
 from kgauge.verify.tolerances import Check
 
 
@@ -47,19 +49,22 @@ class Comparison(Mapping[str, Compared]):
         return len(self._entries)
 
     def __repr__(self) -> str:
-        first, width = self[self.baseline].measurement, max(len(str(name)) for name in self)
-        lines = [f"{first.timer}, {first.cache}, on {first.device}"]
-        for name, entry in self.items():
-            (low, high), m = entry.speedup_ci, entry.measurement
-            against = f"{entry.speedup:.3f}× ({low:.3f} to {high:.3f}) {entry.verdict}"
-            against = f"wrong: {entry.difference}" if entry.verdict == "wrong" else against
-            codes = f"  [{', '.join(warning.code for warning in m.warnings)}]" if m.warnings else ""
-            time = f"{'<' * m.below_floor}{m.median_us:,.2f}"
-            lines.append(f"{name!s:{width}} {time:>10} µs  {'baseline' if name == self.baseline else against}{codes}")
-        return "\n".join(lines)
+        return as_text(self._parts())
 
     def _repr_html_(self) -> str:
-        return str(plugins.load("view.notebook")(self))
+        return as_html(self._parts())
+
+    def _parts(self) -> Parts:
+        rows, notes = [], []
+        for name, entry in self.items():
+            against = [f"{entry.speedup:.3f}×", interval_text(*entry.speedup_ci, digits=3), entry.verdict]
+            if name == self.baseline or entry.verdict == "wrong":
+                against = ["", "", "baseline" if name == self.baseline else "wrong"]
+            rows.append([name, *timing_cells(entry.measurement), *against])
+            notes += [f"{name}: wrong: {entry.difference}"] if entry.difference else []
+            notes += [f"{name}: {code}: {message}" for code, message in entry.measurement.warnings]
+        table = Table(("entry", *TIMING_COLUMNS, "speed-up", "its 95% interval", "verdict"), rows, range(1, 8))
+        return [conditions_text(self[self.baseline].measurement), table, *notes]
 
 
 def compare(

@@ -5,7 +5,8 @@ import statistics
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from kgauge.runtime import plugins
+from kgauge.display.markup import as_html
+from kgauge.display.table import Table, interval_text
 from kgauge.stats.location import median_interval
 
 
@@ -88,7 +89,21 @@ class Measurement:
         return "\n".join([", ".join(parts), *(f"  {code}: {message}" for code, message in self.warnings)])
 
     def _repr_html_(self) -> str:
-        return str(plugins.load("view.notebook")(self))
+        table = Table(TIMING_COLUMNS, [timing_cells(self)])
+        return as_html([conditions_text(self), table, *(f"{code}: {message}" for code, message in self.warnings)])
+
+
+TIMING_COLUMNS = ("median µs", "95% interval", "host µs", "samples", "rate")
+
+
+def timing_cells(m: Measurement) -> list[str]:
+    rate = ", ".join(filter(None, (bandwidth_text(m), flops_text(m))))
+    median = f"{'<' * m.below_floor}{m.median_us:,.2f}"
+    return [median, interval_text(*m.ci_us), f"{m.host_us:,.1f}", str(len(m.samples_us)), rate]
+
+
+def conditions_text(m: Measurement) -> str:
+    return f"On {m.device}: {m.timer} timer, {m.cache} cache"
 
 
 def bandwidth_text(measurement: Measurement) -> str:

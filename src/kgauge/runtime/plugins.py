@@ -17,7 +17,6 @@ _TABLE = {
     "executor.ray": "kgauge.tuner.executors.ray:RayExecutor",
     "executor.distributed": "kgauge.tuner.executors.distributed:DistributedExecutor",
     "autotune.triton": "kgauge.tuner.candidates.triton:adapt",
-    "view.notebook": "kgauge.explain.notebook:to_html",
 }
 
 

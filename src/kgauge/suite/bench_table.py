@@ -4,9 +4,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from rich.table import Table
-
-from kgauge.display.text import plain_table
+from kgauge.display.table import Parts, Table, interval_text
 from kgauge.measure.measurement import bandwidth_text, flops_text
 from kgauge.measure.side_by_side import BASELINE
 from kgauge.stats.location import geometric_mean
@@ -16,7 +14,7 @@ _FIGURES = ("median µs", "95% interval", "bandwidth", "arithmetic", "speed-up")
 _MAX_MESSAGE = 400
 
 
-def bench_report(results: Results) -> Iterator[str | Table]:
+def bench_report(results: Results) -> Parts:
     benchmarks = defaultdict(list)
     for row in results.rows:
         benchmarks[row.benchmark].append(row)
@@ -25,7 +23,7 @@ def bench_report(results: Results) -> Iterator[str | Table]:
         yield ""
 
 
-def _benchmark(name: str, rows: Sequence[Row], device: str) -> Iterator[str | Table]:
+def _benchmark(name: str, rows: Sequence[Row], device: str) -> Parts:
     timed = [row.measurement for row in rows if row.runs]
     how = ["/".join(dict.fromkeys(getattr(m, setting) for m in timed)) for setting in ("timer", "cache", "mode")]
     repeats = max(len(row.runs) for row in rows)
@@ -34,7 +32,7 @@ def _benchmark(name: str, rows: Sequence[Row], device: str) -> Iterator[str | Ta
     names = list(dict.fromkeys(name for row in rows for name in row.parameters))
     cells = [[*(str(row.parameters.get(name, "")) for name in names), row.entry, *_cells(row)] for row in rows]
     numeric = range(len(names) + 1, len(names) + 1 + len(_FIGURES))
-    yield plain_table([*names, "entry", *_FIGURES, "verdict", "warnings"], cells, numeric)
+    yield Table([*names, "entry", *_FIGURES, "verdict", "warnings"], cells, numeric)
     yield from sweep_summary(rows)
     yield from (f"{row.label}: {row.status}: {row.message[:_MAX_MESSAGE]}" for row in rows if row.message)
     warnings = itertools.chain.from_iterable(row.warnings.items() for row in rows if row.status == "ok")
@@ -45,7 +43,7 @@ def _cells(row: Row) -> list[str]:
     if row.status != "ok":
         return [*[""] * len(_FIGURES), row.status, ""]
     m, (low, high), judgement = row.measurement, row.ci_us, row.judgement
-    time = [f"<{m.median_us:,.2f}", ""] if m.below_floor else [f"{m.median_us:,.2f}", f"{low:,.2f} to {high:,.2f}"]
+    time = [f"<{m.median_us:,.2f}", ""] if m.below_floor else [f"{m.median_us:,.2f}", interval_text(low, high)]
     against = ["", ""]
     if judgement:
         against = [f"{judgement.speedup:.2f}×", "baseline" if judgement == BASELINE else judgement.verdict]

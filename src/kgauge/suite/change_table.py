@@ -1,12 +1,9 @@
 """What `kgauge compare` found, for a terminal or as Markdown."""
 
 import collections
-import re
 from collections.abc import Iterator, Sequence
 
-from rich.table import Table
-
-from kgauge.display.text import one_line, plain_table
+from kgauge.display.table import Table
 from kgauge.suite.regression import DOUBTFUL, FAILING, Change
 
 _COLUMNS = ("row", "old µs", "new µs", "change", "interval", "verdict", "note")
@@ -28,15 +25,4 @@ def tally(changes: Sequence[Change]) -> str:
 
 
 def change_table(changes: Sequence[Change]) -> Table:
-    return plain_table(_COLUMNS, _cells(changes), range(1, 5))
-
-
-def change_markdown(title: str, changes: Sequence[Change], lines: Sequence[str]) -> str:
-    rows = [_COLUMNS, ["---", *["---:"] * 4, "---", "---"]]
-    rows += [[_escaped(label), *rest, _escaped(note)] for label, *rest, note in _cells(changes)]
-    table = "\n".join(f"| {' | '.join(row)} |" for row in rows)
-    return "\n\n".join([_escaped(title), table, *map(_escaped, lines)])
-
-
-def _escaped(text: str) -> str:
-    return re.sub(r"([\\`*_\[\]<>|~&#$@!])", r"\\\1", one_line(text))
+    return Table(_COLUMNS, list(_cells(changes)), range(1, 5))

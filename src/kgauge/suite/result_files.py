@@ -5,33 +5,119 @@ import dataclasses
 import io
 import json
 import math
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
-from kgauge.errors import InputError, StoredDataError
+import msgspec
+from msgspec import UNSET, Meta, Struct, UnsetType
+
+from kgauge.errors import InputError
 from kgauge.measure.measurement import Measurement, MeasurementWarning
 from kgauge.stats.verdicts import Judgement
-from kgauge.suite.results import STATUSES, Results, Row, Run
+from kgauge.storage.formats import Format
+from kgauge.suite.results import Results, Row, Run, Scalar
 
-FORMAT, VERSION = "kgauge-results", 1
-MAX_FILE_BYTES = 1 << 30
-_TEXT_FIELDS = ("timer", "timer_reason", "cache", "mode", "platform", "device")
-_NUMBER_FIELDS = ("bias_us", "floor_us", "resolution_us", "host_us")
-_OPTIONAL_FIELDS = ("nbytes", "flops", "peak_bytes_per_s", "peak_flops_per_s", "span_us", "busy_us")
-_SMALLEST, _LARGEST = 1e-9, 1e24  # so that no ratio of two stored numbers overflows
+RESULTS = Format("kgauge-results", 1, "Write it again with kgauge bench --json.")
 _CSV_FROM_MEASUREMENT = ("host_us", "bytes_per_s", "flops_per_s", "timer", "cache", "mode", "platform", "device")
+
+# Bounded, so that no ratio of two stored numbers overflows.
+_Amount = Annotated[float, Meta(ge=0, le=1e24)]
+_Positive = Annotated[float, Meta(ge=1e-9, le=1e24)]
+
+
+class _StoredWarning(Struct):
+    code: str
+    message: str
+
+
+class _StoredRun(Struct, kw_only=True):
+    """A `Measurement`'s fields, after those of its judgement if it has one."""
+
+    speedup: _Positive | UnsetType = UNSET
+    speedup_ci: tuple[_Amount, _Amount | None] = (0.0, None)
+    verdict: str = "unclear"
+    samples_us: Annotated[tuple[_Positive, ...], Meta(min_length=1)]
+    raw_samples_us: Annotated[tuple[_Amount, ...], Meta(min_length=1)]
+    bias_us: Annotated[float, Meta(ge=-1e24, le=1e24)]
+    floor_us: _Amount
+    resolution_us: _Amount
+    calls_per_sample: Annotated[int, Meta(ge=1, le=1 << 62)]
+    host_us: _Amount
+    timer: str
+    timer_reason: str
+    cache: str
+    mode: str
+    platform: str
+    device: str
+    warnings: list[_StoredWarning]
+    nbytes: _Amount | None = None
+    flops: _Amount | None = None
+    peak_bytes_per_s: _Amount | None = None
+    peak_flops_per_s: _Amount | None = None
+    span_us: _Amount | None = None
+    busy_us: _Amount | None = None
+    kernels_us: dict[str, _Amount]
+
+    def run(self) -> Run:
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(Measurement)}
+        fields["warnings"] = tuple(MeasurementWarning(each.code, each.message) for each in self.warnings)
+        if self.speedup is UNSET:
+            return Run(Measurement(**fields))
+        low, high = self.speedup_ci
+        return Run(
+            Measurement(**fields), Judgement(self.speedup, low, math.inf if high is None else high, self.verdict)
+        )
+
+
+class _StoredRow(Struct):
+    benchmark: str
+    parameters: dict[str, Scalar]
+    entry: str
+    status: Literal["skipped", "ok", "wrong", "failed"]
+    message: str
+    runs: list[_StoredRun]
+
+    def __post_init__(self) -> None:
+        if self.status == "ok" and not self.runs:
+            raise ValueError('"runs" is empty')
+
+
+class _StoredResults(Struct):
+    environment: dict[str, Any]
+    rows: list[_StoredRow]
+    complete: bool
+
+    def __post_init__(self) -> None:
+        if not all(isinstance(self.environment.get(name), str) for name in ("platform", "device")):
+            raise ValueError('"environment" lacks its "platform" or its "device"')
+
+    def results(self) -> Results:
+        rows = [
+            Row(**msgspec.structs.asdict(row) | {"runs": tuple(run.run() for run in row.runs)}) for row in self.rows
+        ]
+        return Results(self.environment, rows, self.complete)
+
+
+def read_results(path: Path) -> Results:
+    try:
+        return RESULTS.read(path, _StoredResults).results()
+    except FileNotFoundError:
+        raise InputError(f"Cannot read {path}: it does not exist.") from None
+
+
+def from_json(data: bytes | str, source: str) -> Results:
+    return RESULTS.parse(data, source, _StoredResults).results()
 
 
 def to_json(results: Results) -> str:
-    """One line for each row. It is ASCII, so no shell's choice of encoding can change it."""
-    head = {"format": FORMAT, "version": VERSION, "complete": results.complete, "environment": results.environment}
+    """One line for each row."""
+    head = RESULTS.dumps(complete=results.complete, environment=results.environment).removesuffix("\n}\n")
     rows = ",\n".join(f"  {json.dumps(_row_fields(row), allow_nan=False)}" for row in results.rows)
-    return f'{json.dumps(head, indent=1)[:-2]},\n "rows": [\n{rows}\n ]\n}}\n'
+    return f'{head},\n "rows": [\n{rows}\n ]\n}}\n'
 
 
 def _row_fields(row: Row) -> dict[str, Any]:
-    fields = {name: getattr(row, name) for name in ("benchmark", "parameters", "entry", "status", "message")}
+    fields = row.head()
     if row.runs:
         fields |= {"median_us": row.measurement.median_us, "ci_us": row.ci_us, **_judgement_fields(row.judgement)}
     return fields | {"runs": [_run_fields(run) for run in row.runs]}
@@ -45,97 +131,10 @@ def _judgement_fields(judgement: Judgement | None) -> dict[str, Any]:
 
 
 def _run_fields(run: Run) -> dict[str, Any]:
-    fields = {field.name: getattr(run.measurement, field.name) for field in dataclasses.fields(Measurement)}
+    fields = dict(vars(run.measurement), warnings=[warning._asdict() for warning in run.measurement.warnings])
     for name in ("samples_us", "raw_samples_us"):
         fields[name] = [float(f"{sample:.9g}") for sample in fields.pop(name)]
-    fields["warnings"] = [warning._asdict() for warning in run.measurement.warnings]
     return _judgement_fields(run.judgement) | fields
-
-
-def read_results(path: Path) -> Results:
-    try:
-        with open(path, "rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    if len(data) > MAX_FILE_BYTES:
-        raise InputError(f"{path} is larger than {MAX_FILE_BYTES >> 30} GiB, the limit for a results file.")
-    return from_json(data, str(path))
-
-
-def from_json(data: bytes | str, source: str) -> Results:
-    """Bytes may be UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
-    cure = "Write it again with kgauge bench --json."
-    try:
-        document = json.loads(data)
-    except (ValueError, RecursionError) as error:
-        raise StoredDataError(f"{source} is not valid JSON: {error}. {cure}") from error
-    if not isinstance(document, dict) or document.get("format") != FORMAT:
-        raise StoredDataError(f'{source} holds no benchmark results: its "format" is not "{FORMAT}". {cure}')
-    try:
-        if (version := _number(document, "version", 1)) > VERSION:
-            raise StoredDataError(f"{source} has format version {version:g}, and this kgauge reads {VERSION}. Upgrade.")
-        environment = _get(document, "environment", dict)
-        for name in ("platform", "device"):
-            _get(environment, name, str)
-        rows = [_row(fields, index) for index, fields in enumerate(_get(document, "rows", list))]
-        return Results(environment, rows, _get(document, "complete", bool))
-    except ValueError as error:
-        raise StoredDataError(f"{source} is damaged: {error}. {cure}") from error
-
-
-def _row(fields: Any, index: int) -> Row:
-    try:
-        parameters, status = _get(fields, "parameters", dict), _get(fields, "status", str)
-        if status not in STATUSES:
-            raise ValueError(f'"status" is {status!r:.40}')
-        if any(isinstance(value, list | dict) for value in parameters.values()):
-            raise ValueError("a parameter is neither a number nor a text")
-        runs = tuple(map(_run, _get(fields, "runs", list)))
-        if status == "ok" and not runs:
-            raise ValueError('"runs" is empty')
-        benchmark, entry, message = (_get(fields, name, str) for name in ("benchmark", "entry", "message"))
-        return Row(benchmark, parameters, entry, status, message, runs)
-    except ValueError as error:
-        raise ValueError(f"in row {index + 1}, {error}") from error
-
-
-def _run(fields: Any) -> Run:
-    values: dict[str, Any] = {name: _get(fields, name, str) for name in _TEXT_FIELDS}
-    values |= {name: _number(fields, name, -_LARGEST if name == "bias_us" else 0) for name in _NUMBER_FIELDS}
-    values |= {name: _number(fields, name) for name in _OPTIONAL_FIELDS if fields.get(name) is not None}
-    for name, least in (("samples_us", _SMALLEST), ("raw_samples_us", 0)):
-        values[name] = tuple(_number({name: sample}, name, least) for sample in _get(fields, name, list))
-        if not values[name]:
-            raise ValueError(f'"{name}" is empty')
-    kernels, warnings = _get(fields, "kernels_us", dict), _get(fields, "warnings", list)
-    measurement = Measurement(
-        calls_per_sample=int(_number(fields, "calls_per_sample", 1)),
-        kernels_us={name: _number(kernels, name) for name in kernels},
-        warnings=tuple(MeasurementWarning(_get(each, "code", str), _get(each, "message", str)) for each in warnings),
-        **values,
-    )
-    if "speedup" not in fields:
-        return Run(measurement)
-    ends = dict(zip(("low", "high"), _get(fields, "speedup_ci", list), strict=False))
-    high = math.inf if ends.get("high") is None else _number(ends, "high")
-    speedup, verdict = _number(fields, "speedup", _SMALLEST), _get(fields, "verdict", str)
-    return Run(measurement, Judgement(speedup, _number(ends, "low"), high, verdict))
-
-
-def _get(fields: Any, name: str, kind: Any) -> Any:
-    if not isinstance(fields, Mapping) or name not in fields:
-        raise ValueError(f'"{name}" is missing')
-    if not isinstance(fields[name], kind):
-        raise ValueError(f'"{name}" holds {fields[name]!r:.40}')
-    return fields[name]
-
-
-def _number(fields: Any, name: str, least: float = 0) -> float:
-    value = _get(fields, name, int | float)
-    if isinstance(value, bool) or not least <= value <= _LARGEST:
-        raise ValueError(f'"{name}" holds {value!r:.40}')
-    return float(value)
 
 
 def to_csv(results: Results) -> str:

@@ -42,6 +42,10 @@ class Row:
     message: str = ""
     runs: tuple[Run, ...] = ()
 
+    def head(self) -> dict[str, Any]:
+        """The fields that start a row in every file."""
+        return {name: getattr(self, name) for name in ("benchmark", "parameters", "entry", "status", "message")}
+
     @property
     def point_label(self) -> str:
         return ", ".join(f"{name}={value}" for name, value in self.parameters.items())

@@ -1,13 +1,14 @@
 """The output of `kgauge rounds`. Scripts parse the summary lines and the JSON, so both are stable."""
 
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from kgauge.display.text import one_line
+from kgauge.display.table import one_line
+from kgauge.storage.formats import Format
 from kgauge.suite.results import Row
 from kgauge.suite.rounds import Rounds
 
+ROUNDS = Format("kgauge-rounds", 1)
 _COLUMNS = ("Host", "Device", "Orch", "Sched", "Elapsed")
 
 
@@ -29,7 +30,7 @@ def rounds_lines(row: Row, rounds: Rounds | None, device: str) -> Iterator[str]:
 def rounds_json(environment: Mapping[str, Any], found: Sequence[tuple[Row, Rounds | None]]) -> str:
     rows = []
     for row, rounds in found:
-        fields = {name: getattr(row, name) for name in ("benchmark", "parameters", "entry", "status", "message")}
+        fields = row.head()
         if rounds is not None:
             trimmed = rounds.trimmed_average()
             fields |= {
@@ -40,5 +41,4 @@ def rounds_json(environment: Mapping[str, Any], found: Sequence[tuple[Row, Round
                 "other_streams": rounds.seen.other_streams,
             }
         rows.append(fields)
-    document = {"format": "kgauge-rounds", "version": 1, "environment": environment, "rows": rows}
-    return json.dumps(document, indent=1) + "\n"
+    return ROUNDS.dumps(environment=environment, rows=rows)

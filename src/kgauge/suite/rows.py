@@ -1,49 +1,77 @@
-"""Times the entries of one benchmark point. A failure costs one row, never the run."""
+"""The one loop over the entries of a benchmark point. A failure costs one row, never the run."""
 
 import dataclasses
 import gc
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
+from kgauge.cupti.profiler_calls import CountersUnavailable
 from kgauge.errors import SetupError
 from kgauge.measure.options import Options
 from kgauge.measure.side_by_side import Timed, run_side_by_side
 from kgauge.suite.benchmark_file import BenchmarkPoint
-from kgauge.suite.case import Skipped
+from kgauge.suite.case import Case, Skipped
 from kgauge.suite.results import Row, Run, scalar
 
+T = TypeVar("T")
 
-def run_point(point: BenchmarkPoint, options: Options) -> list[Row]:
-    """Raises SetupError alone: what the machine lacks would fail every row alike."""
-    parameters = {str(name): scalar(value) for name, value in point.parameters.items()}
+
+def each_entry(
+    point: BenchmarkPoint,
+    run: Callable[[Callable[..., Any], Case], T] | None = None,
+    *,
+    timing: Options | None = None,
+    fatal: tuple[type[Exception], ...] = (),
+) -> Iterator[tuple[Row, T | None]]:
+    """A row for each entry, with what `run` gave for it. With `timing`, the entries are first timed side by side.
+
+    It raises the errors in `fatal`, and those of the machine's set-up, which would fail every row alike.
+    """
+    blank = Row(point.benchmark, {str(name): scalar(value) for name, value in point.parameters.items()}, "", "ok")
+
+    def failed(entry: str, error: BaseException) -> Row:
+        if isinstance(error, (SetupError, CountersUnavailable, *fatal)):
+            raise error
+        status, message = _problem(error)
+        return dataclasses.replace(blank, entry=entry, status=status, message=message)
+
     try:
-        case = point.build()
-        options = dataclasses.replace(options, setup=case.setup, nbytes=case.nbytes, flops=case.flops)
-        outcomes = run_side_by_side(case._named(), case.args, case.kwargs, options, case.check, raising=False)
-        rows = [
-            Row(point.benchmark, parameters, name, *_status(outcome, unchecked=bool(case.check and index)))
-            for index, (name, outcome) in enumerate(outcomes.items())
-        ]
-        del case, outcomes
+        case, timed = point.build(), {}
+        if timing:
+            options = dataclasses.replace(timing, setup=case.setup, nbytes=case.nbytes, flops=case.flops)
+            timed = run_side_by_side(case._named(), case.args, case.kwargs, options, case.check, raising=False)
     except (Exception, SystemExit) as error:
-        rows = [Row(point.benchmark, parameters, "", *problem(error))]
+        yield failed("", error), None
+        return
+    for index, (name, fn) in enumerate(case._named().items()):
+        row, value = dataclasses.replace(blank, entry=name), None
+        try:
+            if timed:
+                row = _with_time(row, timed.pop(name), unchecked=bool(case.check and index))
+            value = run(fn, case) if run else None
+        except (Exception, SystemExit) as error:
+            row = failed(name, error)
+        yield row, value
+
+
+def time_point(point: BenchmarkPoint, options: Options) -> list[Row]:
+    rows = [row for row, _ in each_entry(point, timing=options)]
     if any(row.status == "failed" for row in rows):
         gc.collect()  # an exception's frames form cycles, which hold arrays that the next row needs room for
     return rows
 
 
-def _status(outcome: Timed, *, unchecked: bool) -> tuple[str, str, tuple[Run, ...]]:
-    if outcome.error:
-        return *problem(outcome.error), ()
-    assert outcome.measurement
-    runs = (Run(outcome.measurement, outcome.judgement),)
-    if outcome.difference:
-        return "wrong", f"its result differs from the first entry's: {outcome.difference}", runs
-    return "ok", "not checked, since the first entry gave no result" if unchecked and not outcome.checked else "", runs
+def _with_time(row: Row, timed: Timed, *, unchecked: bool) -> Row:
+    if timed.error:
+        raise timed.error
+    assert timed.measurement
+    status, message = "ok", "not checked, since the first entry gave no result" * (unchecked and not timed.checked)
+    if timed.difference:
+        status, message = "wrong", f"its result differs from the first entry's: {timed.difference}"
+    return dataclasses.replace(row, status=status, message=message, runs=(Run(timed.measurement, timed.judgement),))
 
 
-def problem(error: BaseException) -> tuple[str, str]:
-    """The status and the message of a row that raised `error`."""
-    if isinstance(error, SetupError):
-        raise error
+def _problem(error: BaseException) -> tuple[str, str]:
     if isinstance(error, Skipped):
         return "skipped", str(error)
     name = type(error).__name__

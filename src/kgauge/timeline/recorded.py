@@ -2,7 +2,6 @@
 
 import bisect
 import dataclasses
-import re
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +9,7 @@ from numpy.typing import NDArray
 
 from kgauge.counters.live.placement import LiveRange
 from kgauge.cupti.activity_rows import KERNEL, Activity
+from kgauge.cupti.kernel_names import bare_name
 from kgauge.timeline.scopes.decoding import Decoded
 from kgauge.timeline.scopes.layout import MARK
 from kgauge.timeline.zones import Span
@@ -61,17 +61,6 @@ class Recorded:
     clock_error_ns: int = 0
 
 
-def short_name(signature: str) -> str:
-    """A kernel's name alone: "ns::scale<float>" for "void ns::scale<float>(float*, int)"."""
-    text = signature.removeprefix("void ").replace("(anonymous namespace)::", "")
-    depth = 0
-    for match in reversed(list(re.finditer(r"[()]", text)) if text.endswith(")") else []):
-        depth += 1 if match[0] == ")" else -1
-        if depth == 0:
-            return text[: match.start()]
-    return text
-
-
 def kernel_around(found: Activity, device: int, blocks: int, first_ns: int, last_ns: int) -> str:
     """The name of the kernel of this size whose slice best fits the life of a buffer's warps."""
     after = bisect.bisect(found["start_ns"], first_ns + _SLACK_NS)
@@ -81,7 +70,7 @@ def kernel_around(found: Activity, device: int, blocks: int, first_ns: int, last
     if not len(near):
         return "kernel"
     best = np.argmin(abs(near["start_ns"] - first_ns) + abs(near["end_ns"] - last_ns))
-    return short_name(found.labels[near["label"][best]])
+    return bare_name(found.labels[near["label"][best]])
 
 
 def _strings(table: list[str], indices: NDArray[Any]) -> NDArray[np.object_]:

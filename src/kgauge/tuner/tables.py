@@ -2,9 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from rich.table import Table
-
-from kgauge.display.text import plain_table
+from kgauge.display.table import Table
 from kgauge.tuner.session import Lookup
 from kgauge.tuner.store.entries import Entry, Key, in_order
 from kgauge.tuner.trials import count_statuses, describe_margin
@@ -48,7 +46,7 @@ def entries_table(entries: Iterable[Entry]) -> Table:
         key = entry.key
         version = key.version if key.version is not None else f"source {(key.source or '')[:7]}"
         rows.append([key.name, version, _where(key), _arguments(key), _sizes(key), *_outcome(entry)])
-    return plain_table(("name", "version", "on", "arrays", "key", "config", "median µs", "over default"), rows, [6])
+    return Table(("name", "version", "on", "arrays", "key", "config", "median µs", "over default"), rows, [6])
 
 
 def lookups_table(lookups: Sequence[Lookup]) -> Table:
@@ -60,4 +58,4 @@ def lookups_table(lookups: Sequence[Lookup]) -> Table:
         trials = count_statuses(result.trials) if result else ""
         rows.append([key.name, _where(key), _arguments(key), _sizes(key), status, config, time, speedup, trials])
     columns = "name", "on", "arrays", "key", "status", "config", "median µs", "over default", "trials"
-    return plain_table(columns, rows, [6])
+    return Table(columns, rows, [6])

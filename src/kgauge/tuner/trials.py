@@ -5,7 +5,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from kgauge.runtime import plugins
+import msgspec
+
+from kgauge.display.markup import as_html
+from kgauge.display.table import Table, interval_text
 from kgauge.tuner.search.spaces import Space
 from kgauge.tuner.values import Config, label_of, plain
 
@@ -55,13 +58,23 @@ class TuneResult:
         return "\n".join([*lines, *(f"  warning: {warning}" for warning in self.warnings)])
 
     def _repr_html_(self) -> str:
-        return str(plugins.load("view.notebook")(self))
+        names = list(dict.fromkeys(name for trial in self.trials for name in trial.config))
+        rows = [
+            [
+                *(trial.config.get(name, "") for name in names),
+                "best" if trial.config == self.best else trial.status,
+                "" if trial.median_us is None else f"{trial.median_us:,.2f}",
+                trial.samples,
+                trial.message,
+            ]
+            for trial in sorted(self.trials, key=lambda trial: (trial.config != self.best, trial.median_us or math.inf))
+        ]
+        caption, *notes = str(self).splitlines()
+        return as_html([caption, Table((*names, "status", "median µs", "samples", "message"), rows), *notes])
 
 
 def describe_margin(margin: Margin) -> str:
-    low, high = margin.speedup_ci
-    interval = f"{low:.2f} to {high:.2f}" if math.isfinite(high) else "too few samples"
-    return f"{margin.speedup:.2f}× ({interval}; {margin.verdict})"
+    return f"{margin.speedup:.2f}× ({interval_text(*margin.speedup_ci)}; {margin.verdict})"
 
 
 def count_statuses(trials: Iterable[Trial]) -> str:
@@ -87,10 +100,9 @@ def trial_to_json(trial: Trial) -> dict[str, Any]:
 
 
 def trial_from_json(data: Mapping[str, Any]) -> Trial:
-    """Its config is still in written form. Damaged data raises TypeError or ValueError."""
-    trial = Trial(**data)
-    timed = isinstance(trial.median_us, float | int) and 0 < trial.median_us < math.inf
-    if not isinstance(trial.config, dict) or trial.status not in STATUSES or timed != (trial.status == "ok"):
+    """Its config is still in written form. Damaged data raises ValueError or msgspec's ValidationError."""
+    trial = msgspec.convert(data, Trial)
+    if trial.status not in STATUSES or (0 < (trial.median_us or 0) < math.inf) != (trial.status == "ok"):
         raise ValueError("not a trial")
     return trial
 

@@ -55,8 +55,16 @@ def tune(
         raise TuneError("Nothing can be tuned while a graph is being captured. Tune before the capture.")
     source, rule = source_of(tunable.code()), KeyRule(tunable, None, None)
     layouts, sizes = rule.layouts(task.args, task.kwargs), rule.sizes(task.args, task.kwargs)
-    where = tunable.declared.digest, platform.name, platform.description
-    key = Key(tunable.name, None, source.digest, compiler_of(source, platform), *where, layouts, sizes)
+    key = Key(
+        name=tunable.name,
+        source=source.digest,
+        compiler=compiler_of(source, platform),
+        space=tunable.declared.digest,
+        platform=platform.name,
+        gpu=platform.description,
+        arguments=layouts,
+        key=sizes,
+    )
     ranks = None
     if executor == "distributed":
         ranks = plugins.load("executor.distributed")(digest_of([name_among_ranks(tunable.name), key.space]))

@@ -15,17 +15,17 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from kgauge.cli.app import BAD_INPUT
-from kgauge.cli.options import CHECK_FAILED, BenchmarkFile, Keyword, PlatformName, open_platform
-from kgauge.cli.outputs import INTERRUPTED, STDOUT, Outputs, termination_as_interrupt
-from kgauge.display.text import one_line, show
+from kgauge.cli.options import BAD_INPUT, CHECK_FAILED, INTERRUPTED, BenchmarkFile, Keyword, PlatformName, open_platform
+from kgauge.cli.outputs import STDOUT, Outputs, termination_as_interrupt
+from kgauge.display.table import one_line
+from kgauge.display.text import show
 from kgauge.measure.options import CACHES, MODES, TIMERS, Options
 from kgauge.measure.timers.choice import choose_timer
 from kgauge.suite.bench_table import bench_report
 from kgauge.suite.benchmark_file import BenchmarkPoint, load_points
 from kgauge.suite.result_files import read_results, to_csv, to_json
 from kgauge.suite.results import Results, Row, environment_of, merged
-from kgauge.suite.rows import run_point
+from kgauge.suite.rows import time_point
 
 _CHECKPOINT_S = 5.0
 
@@ -94,7 +94,7 @@ def _run_here(
     environment: dict[str, object] = {}
     with contextlib.closing(_with_progress(points)) as shown:
         for done, point in enumerate(shown, 1):
-            rows += run_point(point, options)
+            rows += time_point(point, options)
             if done in (1, len(points)):  # by now the frameworks are imported, and the clocks are up
                 environment = environment_of(platform)
             keep(Results(environment, rows, complete=done == len(points)))

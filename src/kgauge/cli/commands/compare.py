@@ -6,11 +6,13 @@ from typing import Annotated
 import typer
 
 from kgauge.cli.options import CHECK_FAILED
-from kgauge.display.text import one_line, show
+from kgauge.display.markup import as_markdown
+from kgauge.display.table import one_line
+from kgauge.display.text import show
 from kgauge.errors import InputError
 from kgauge.stats.runs import MIN_REPEATS
 from kgauge.suite import regression
-from kgauge.suite.change_table import change_markdown, change_table, tally
+from kgauge.suite.change_table import change_table, tally
 from kgauge.suite.result_files import read_results
 
 
@@ -47,9 +49,10 @@ def command(
         )
     lines.append(f"{'FAIL' if failed else 'PASS'} at {100 * threshold:g}%: {tally(changes)}.")
     title = f"{new} against {old}, on {after.environment['device']}"
+    parts = [title, change_table(changes), *lines]
     if markdown:
-        typer.echo(change_markdown(title, changes, lines))
+        typer.echo(as_markdown(parts))
     else:
-        show([title, change_table(changes), *lines])
+        show(parts)
     if failed:
         raise typer.Exit(CHECK_FAILED)

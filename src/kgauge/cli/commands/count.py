@@ -4,16 +4,16 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.console import Console
 
 from kgauge.cli.options import CHECK_FAILED, BenchmarkFile, Keyword, PlatformName, check_writable, open_platform
 from kgauge.counters.count import check_cache
 from kgauge.counters.metrics.catalog import parse_names
 from kgauge.counters.metrics.device import gpu_with_counters
-from kgauge.counters.metrics.overview import OVERVIEW
+from kgauge.counters.metrics.overview import MEANINGS, OVERVIEW
+from kgauge.display.text import show
+from kgauge.storage.atomic import write_atomically
 from kgauge.suite.benchmark_file import load_points
-from kgauge.suite.count_table import count_view, legend, write_counts
-from kgauge.suite.counts import count_point
+from kgauge.suite.counts import count_parts, count_point, counts_json
 
 
 def command(
@@ -30,13 +30,13 @@ def command(
     names = OVERVIEW if metrics is None else parse_names(metrics)
     gpu, catalog = gpu_with_counters(open_platform(platform))
     catalog.schedule(names)
-    console, rows = Console(), []
+    rows = []
     for point in load_points(file, keyword):
         for row in count_point(point, names, cache):
-            console.print(count_view(row))
+            show(count_parts(*row))
             rows.append(row)
-    console.print(legend(names))
+    show(f"{MEANINGS[name].name}: {MEANINGS[name].meaning}" for name in names if name in MEANINGS)
     if json:
-        write_counts(json, rows, gpu.description, catalog.chip)
-    if any(row.status == "failed" for row in rows):
+        write_atomically(json, counts_json(rows, gpu.description, catalog.chip).encode())
+    if any(row.status == "failed" for row, _ in rows):
         raise typer.Exit(CHECK_FAILED)

@@ -9,7 +9,8 @@ import typer
 from kgauge import __version__, settings
 from kgauge.cli.options import CHECK_FAILED, PlatformName, open_platform
 from kgauge.cupti import activity, library
-from kgauge.display.text import plain_table, show
+from kgauge.display.table import Table
+from kgauge.display.text import show
 from kgauge.errors import KgaugeError
 from kgauge.measure.sampler.harness import borrow_harness
 from kgauge.measure.self_test import try_timers
@@ -42,7 +43,7 @@ def command(platform: PlatformName = None) -> None:
         else [t.timer, f"{t.expected_us:.2f}", f"{t.measured_us:.2f}", "ok" if t.passed else "FAIL", ""]
         for t in tests
     ]
-    show(["", plain_table(["timer", "expected µs", "measured µs", "result", "cause"], rows, (1, 2))])
+    show(["", Table(["timer", "expected µs", "measured µs", "result", "cause"], rows, (1, 2))])
     # CUPTI is optional, and events are known not to work under confidential compute.
     excused = {"cuda_event"} if nvml.confidential_compute() else set()
     if any(not (t.passed or t.timer in excused or (t.timer == "cupti" and t.error)) for t in tests):

@@ -1,7 +1,7 @@
 """`kgauge rounds`."""
 
 import contextlib
-import dataclasses
+import functools
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,14 +9,13 @@ from typing import Annotated
 
 import typer
 
-from kgauge.cli.options import CHECK_FAILED, BenchmarkFile, Keyword, PlatformName, open_platform
-from kgauge.cli.outputs import INTERRUPTED, Outputs, termination_as_interrupt
-from kgauge.runtime.platform import Platform
-from kgauge.suite.benchmark_file import BenchmarkPoint, load_points
-from kgauge.suite.results import Row, environment_of, scalar
+from kgauge.cli.options import CHECK_FAILED, INTERRUPTED, BenchmarkFile, Keyword, PlatformName, open_platform
+from kgauge.cli.outputs import Outputs, termination_as_interrupt
+from kgauge.suite.benchmark_file import load_points
+from kgauge.suite.results import Row, environment_of
 from kgauge.suite.rounds import Rounds, run_rounds
 from kgauge.suite.rounds_text import rounds_json, rounds_lines
-from kgauge.suite.rows import problem
+from kgauge.suite.rows import each_entry
 
 
 def command(
@@ -36,10 +35,11 @@ def command(
     found: list[tuple[Row, Rounds | None]] = []
     with outputs.keeping_stdout_clean():
         where, points = open_platform(platform), load_points(file, keyword)
+        run = functools.partial(run_rounds, count=rounds, platform=where, prepared=prepared)
         try:
             with termination_as_interrupt(), _tracing(trace):
                 for point in points:
-                    for row, result in _run_point(point, rounds, where, prepared):
+                    for row, result in each_entry(point, run):
                         found.append((row, result))
                         typer.echo("\n".join(rounds_lines(row, result, where.description)) + "\n")
         except KeyboardInterrupt:
@@ -61,21 +61,3 @@ def _tracing(path: Path | None) -> Iterator[None]:
     with trace() as recorded:
         yield
     recorded.save(path)
-
-
-def _run_point(
-    point: BenchmarkPoint, count: int, platform: Platform, prepared: bool
-) -> Iterator[tuple[Row, Rounds | None]]:
-    row = Row(point.benchmark, {str(name): scalar(value) for name, value in point.parameters.items()}, "", "ok")
-    try:
-        case = point.build()
-    except (Exception, SystemExit) as error:
-        yield Row(row.benchmark, row.parameters, "", *problem(error)), None
-        return
-    for name, fn in case._named().items():
-        try:
-            result = dataclasses.replace(row, entry=name), run_rounds(fn, case, count, platform, prepared=prepared)
-        except (Exception, SystemExit) as error:
-            yield Row(row.benchmark, row.parameters, name, *problem(error)), None
-        else:
-            yield result

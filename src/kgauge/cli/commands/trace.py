@@ -10,11 +10,10 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.console import Console
 
 from kgauge.cli.options import CHECK_FAILED, PlatformName, check_writable, open_platform
+from kgauge.display.text import show
 from kgauge.errors import InputError, KgaugeError
-from kgauge.timeline.analysis.summary_table import tables
 from kgauge.timeline.trace import MAX_SCOPES, check_output, trace
 
 _BY_SIGNAL = 128
@@ -63,7 +62,7 @@ def command(
     if os.getpid() == parent:
         for target in targets:
             recording.save(target, max_scopes=max_scopes or None)
-        Console().print(tables(recording.summary()))
+        show(recording.summary()._parts())
         print(f"Saved {', '.join(map(str, targets))}")
     if failure is not None and not status:
         raise failure

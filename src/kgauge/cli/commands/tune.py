@@ -2,8 +2,9 @@
 
 import contextlib
 import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console
@@ -13,8 +14,9 @@ from kgauge.cli.options import CHECK_FAILED, BenchmarkFile, Keyword, PlatformNam
 from kgauge.display import text
 from kgauge.errors import InputError, SetupError, StoredDataError
 from kgauge.storage.atomic import write_atomically
-from kgauge.suite.benchmark_file import BenchmarkPoint, load_points
-from kgauge.suite.case import Skipped
+from kgauge.suite.benchmark_file import load_points
+from kgauge.suite.case import Case
+from kgauge.suite.rows import each_entry
 from kgauge.tuner.session import Lookup, Session, entered
 from kgauge.tuner.store.directory import Store
 from kgauge.tuner.store.entries import Entry, dump_entries, read_entries
@@ -141,7 +143,8 @@ def _call_all(file: Path, keyword: str | None, platform: str | None, session: Se
     with entered(session, all_threads=True):
         doing = "Checking" if session.only_looks else "Tuning"
         points = track(load_points(file, keyword), doing, console=Console(stderr=True), transient=True)
-        failures = [failure for point in points for failure in _call_point(point)]
+        rows = (row for point in points for row, _ in each_entry(point, _call, fatal=(StoredDataError,)))
+        failures = [f"{row.label} failed: {row.message}" for row in rows if row.status == "failed"]
         with Console(stderr=True).status("Waiting for the cluster") if session.executor else contextlib.nullcontext():
             failures += map(_describe, session.wait())
     if not lookups and not failures:
@@ -157,28 +160,13 @@ def _call_all(file: Path, keyword: str | None, platform: str | None, session: Se
         raise typer.Exit(CHECK_FAILED)
 
 
+def _call(entry: Callable[..., Any], case: Case) -> None:
+    if case.setup:
+        case.setup()
+    entry(*case.args, **case.kwargs)
+
+
 def _describe(error: BaseException) -> str:
     if isinstance(error, SetupError | StoredDataError):
         raise error
     return f"{type(error).__name__}: {error}"
-
-
-def _call_point(point: BenchmarkPoint) -> list[str]:
-    """Call each entry once. A failure costs one row, never the run."""
-    try:
-        case = point.build()
-    except Skipped:
-        return []
-    except Exception as error:
-        return [f"{point.label} failed: {_describe(error)}"]
-    failures = []
-    for name, entry in case._named().items():
-        try:
-            if case.setup:
-                case.setup()
-            entry(*case.args, **case.kwargs)
-        except Skipped:
-            continue
-        except Exception as error:
-            failures.append(f"{point.label}, {name} failed: {_describe(error)}")
-    return failures

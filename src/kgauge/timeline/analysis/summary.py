@@ -1,17 +1,22 @@
 """Statistics over all of a trace's records."""
 
 import dataclasses
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kgauge.runtime import plugins
-from kgauge.timeline.recorded import KINDS, Recorded, ScopedLaunch, short_name
+from kgauge.cupti.kernel_names import bare_name, short_name
+from kgauge.display.markup import as_html
+from kgauge.display.table import Parts, Table, clipped
+from kgauge.display.text import as_text
+from kgauge.timeline.recorded import KINDS, Recorded, ScopedLaunch
 
 _ORDER = ("zone", "kernel", "scope", "mark", "copy", "memset", "call")
+_FIGURES = ("count", "total µs", "median µs", "IQR µs")
+_ROWS_PER_KIND, _NAME_WIDTH = 15, 60
 Durations = dict[tuple[str, str, str], list[NDArray[Any]]]  # by kind, platform and name
 
 
@@ -69,7 +74,7 @@ class Summary(Mapping[str, SummaryRow]):
     def __getitem__(self, name: str) -> SummaryRow:
         if name in self._entries:
             return self._entries[name]
-        found = [e for e in self._entries.values() if e.kind == "kernel" and short_name(e.name) == name]
+        found = [e for e in self._entries.values() if e.kind == "kernel" and bare_name(e.name) == name]
         if len(found) != 1:
             raise KeyError(name)
         return found[0]
@@ -84,12 +89,49 @@ class Summary(Mapping[str, SummaryRow]):
         return f"<Summary of {len(self)} names on {self.ran_on}>"
 
     def _repr_html_(self) -> str:
-        return str(plugins.load("view.notebook")(self))
+        return as_html(self._parts())
 
     def __str__(self) -> str:
-        from kgauge.timeline.analysis.summary_table import as_text
+        return as_text(self._parts())
 
-        return as_text(self)
+    def _parts(self) -> Parts:
+        seen: Counter[str] = Counter()
+        rows = []
+        for row in (row for row in self.values() if row.kind not in ("scope", "mark")):
+            seen[row.kind] += 1
+            if seen[row.kind] <= _ROWS_PER_KIND:
+                name = short_name(row.name) if row.kind == "kernel" else clipped(row.name, _NAME_WIDTH)
+                rows.append(["sim " * (row.platform == "sim") + row.kind, name, *_figures(row)])
+        yield f"{self.wall_us / 1e3:,.1f} ms on {self.ran_on}"
+        yield Table(("kind", "name", *_FIGURES), rows, range(2, 6))
+        if hidden := seen.total() - len(rows):
+            yield f"{hidden:,} shorter rows are left out."
+        for kernel in self.kernels.values():
+            yield from _kernel_parts(kernel)
+        yield from (f"Note: {note}" for note in self.notes)
+
+
+def _figures(row: SummaryRow) -> list[str]:
+    times = (row.total_us, row.median_us, row.spread_us)
+    return [f"{row.count:,}", *("" if row.kind == "mark" else f"{time:,.2f}" for time in times)]
+
+
+def _kernel_parts(kernel: KernelScopes) -> Parts:
+    simulated = kernel.platform == "sim"
+    launches = f"{kernel.launches:,} launch{'es' * (kernel.launches != 1)}"
+    columns = ("scope", *_FIGURES, *(role or "share" for role in kernel.shares))
+    rows = [
+        [
+            clipped(name, _NAME_WIDTH),
+            *_figures(row),
+            *(f"{of[name]:.1%}" if name in of else "" for of in kernel.shares.values()),
+        ]
+        for name, row in kernel.scopes.items()
+    ]
+    yield from ("", f"Inside {kernel.name}{' on sim (not GPU times)' * simulated}, {launches}")
+    yield Table(columns, rows, range(1, len(columns)))
+    if kernel.sm_imbalance is not None and not simulated:
+        yield f"SMs used: {kernel.sms}. The busiest worked {kernel.sm_imbalance:.2f}× as long as the mean."
 
 
 def _entry(kind: str, platform: str, name: str, parts: Sequence[NDArray[Any]]) -> SummaryRow:

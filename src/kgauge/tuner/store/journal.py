@@ -4,6 +4,8 @@ import contextlib
 import json
 import os
 
+import msgspec
+
 from kgauge import settings
 from kgauge.runtime.compile.cache import prune
 from kgauge.tuner.trials import Trial, trial_from_json, trial_to_json
@@ -22,7 +24,7 @@ class Journal:
         trials = []
         with contextlib.suppress(OSError):
             for line in self._path.read_bytes().splitlines():
-                with contextlib.suppress(TypeError, ValueError):
+                with contextlib.suppress(ValueError, msgspec.ValidationError):
                     trials.append(trial_from_json(json.loads(line)))
         return trials
 
