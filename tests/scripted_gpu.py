@@ -27,7 +27,7 @@ def word(address):
 
 
 class ScriptedGpu(SimPlatform):
-    name = "cuda"
+    name, simulated = "cuda", False
     description = "Scripted GPU"
     info = SimPlatform.info._replace(l2_bytes=4096)
 

@@ -30,10 +30,11 @@ _MODULES = {
     "tuner.spaces": "tuner.search.spaces",
     "tuner.tunables": "tuner.candidates.tunables",
 }
-_RENAMED = {
-    ("pointwise.plan", "Options"): "FuseOptions",
-    ("timeline.layout", "Layout"): "BufferLayout",
-    ("timeline.summary", "Entry"): "SummaryRow",
+_CLASSES = {  # those that have another name, or went another way than their module
+    ("integrations.triton_autotune", "AutotunedKernel"): "tuner.autotune.AutotunedKernel",
+    ("pointwise.plan", "Options"): "fusion.plan.FuseOptions",
+    ("timeline.layout", "Layout"): "timeline.scopes.layout.BufferLayout",
+    ("timeline.summary", "Entry"): "timeline.analysis.summary.SummaryRow",
 }
 
 
@@ -49,5 +50,9 @@ class MovedModules:
 
     def exec_module(self, module: ModuleType) -> None:
         old = module.__name__.partition(".")[2]
-        today = importlib.import_module(f"kgauge.{_MODULES[old]}")
-        vars(module)["__getattr__"] = lambda name: getattr(today, _RENAMED.get((old, name), name))
+
+        def find(name: str) -> Any:
+            place, _, name = _CLASSES.get((old, name), f"{_MODULES[old]}.{name}").rpartition(".")
+            return getattr(importlib.import_module(f"kgauge.{place}"), name)
+
+        vars(module)["__getattr__"] = find

@@ -1,5 +1,7 @@
 """Every error that kgauge raises on purpose. A message names the cause and says what to do."""
 
+from collections.abc import Iterable
+
 
 class KgaugeError(Exception):
     """The base of all of kgauge's errors."""
@@ -68,3 +70,15 @@ class TuneError(KgaugeError, RuntimeError):
 
 class TuningMissError(TuneError):
     """A call with `on_miss="error"` has no tuned entry."""
+
+
+def check_choice(what: str, value: object, valid: Iterable[str]) -> None:
+    if value not in (choices := list(valid)):
+        raise InputError(f"Unknown {what} {value!r}. Use one of: {', '.join(choices)}.")
+
+
+def describe_error(error: BaseException) -> str:
+    """Someone else's error as one line of limited length."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    text = " ".join(lines if len(lines) <= 3 else [lines[0], "…", lines[-1]])
+    return f"{type(error).__name__}: {text[:400]}".removesuffix(": ")

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from kgauge.errors import InputError
+from kgauge.errors import InputError, check_choice
 
 PLATFORMS = ("cuda", "sim")
 ENVIRONMENT_TIMERS = ("globaltimer", "cuda_event")
@@ -24,8 +24,7 @@ def platform() -> str | None:
 
 def insist_on_platform(name: str) -> None:
     """What `--platform` does. It goes through the environment so that child processes follow."""
-    if name not in PLATFORMS:
-        raise InputError(f"Unknown platform {name!r}. Use one of: {', '.join(PLATFORMS)}.")
+    check_choice("platform", name, PLATFORMS)
     os.environ["KGAUGE_PLATFORM"] = name
 
 

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import kgauge as kg
-from kgauge.runtime.selection import platform_on
+from kgauge.runtime.registry import platform_on
 
 
 def compiled_kernels(array):

@@ -7,6 +7,8 @@ import kgauge as kg
 from kgauge.measure.timers.choice import announced, choose_timer
 from kgauge.runtime import nvml
 
+from scripted_gpu import ScriptedGpu
+
 
 @pytest.fixture
 def script_nvml(monkeypatch):
@@ -45,16 +47,16 @@ def script_nvml(monkeypatch):
 )
 def test_confidential_compute_is_detected(script_nvml, answers, timer):
     script_nvml(**answers)
-    assert choose_timer("auto", "cuda").name == timer
+    assert choose_timer("auto", ScriptedGpu()).name == timer
 
 
 def test_the_order_of_precedence(script_nvml, monkeypatch):
     script_nvml(feature=1)
     monkeypatch.setenv("TLLM_PROFILING_TIMER", "cuda_event")
-    assert choose_timer("auto", "cuda")[:2] == ("cuda_event", "TLLM_PROFILING_TIMER asks for it")
+    assert choose_timer("auto", ScriptedGpu())[:2] == ("cuda_event", "TLLM_PROFILING_TIMER asks for it")
     monkeypatch.setenv("KGAUGE_TIMER", "globaltimer")
-    assert choose_timer("auto", "cuda")[:2] == ("globaltimer", "KGAUGE_TIMER asks for it")
-    assert choose_timer("cupti", "cuda").name == "cupti"
+    assert choose_timer("auto", ScriptedGpu())[:2] == ("globaltimer", "KGAUGE_TIMER asks for it")
+    assert choose_timer("cupti", ScriptedGpu()).name == "cupti"
 
 
 @pytest.mark.parametrize("variable", ["KGAUGE_TIMER", "TLLM_PROFILING_TIMER"])

@@ -7,9 +7,8 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-from kgauge.cli.options import check_writable
 from kgauge.errors import InputError
-from kgauge.storage.atomic import write_atomically
+from kgauge.storage.atomic import check_writable, write_atomically
 
 STDOUT = Path("-")
 

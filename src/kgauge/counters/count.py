@@ -13,9 +13,9 @@ from kgauge.counters.replay import Replay
 from kgauge.counters.results import CountedKernel, CountReport
 from kgauge.cupti import holder, range_profiler, range_stream
 from kgauge.cupti.profiler_host import PassSchedule
-from kgauge.errors import CountersError, InputError, KgaugeError
+from kgauge.errors import CountersError, InputError, KgaugeError, check_choice
 from kgauge.measure.work import check_arguments
-from kgauge.runtime.arrays.libraries import arrays_in
+from kgauge.runtime.arrays.nested import arrays_in
 from kgauge.runtime.cuda.platform import CudaPlatform
 from kgauge.runtime.selection import default_platform
 
@@ -71,8 +71,7 @@ def count(
 
 
 def check_cache(cache: str) -> None:
-    if cache not in ("cold", "warm"):
-        raise InputError(f"Unknown cache {cache!r}. Use one of: cold, warm.")
+    check_choice("cache", cache, ("cold", "warm"))
 
 
 def _count(

@@ -8,7 +8,8 @@ from kgauge.counters.launches import Work, work_in
 from kgauge.cupti import activity
 from kgauge.errors import CountersError
 from kgauge.measure.sampler.harness import flusher_on
-from kgauge.runtime.arrays.libraries import arrays_in, current_stream, library_of
+from kgauge.runtime.arrays.libraries import current_stream, library_of
+from kgauge.runtime.arrays.nested import arrays_in
 from kgauge.runtime.platform import Platform
 from kgauge.verify.snapshots import Snapshot
 

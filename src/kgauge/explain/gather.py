@@ -14,7 +14,7 @@ from kgauge.counters.count import count
 from kgauge.counters.metrics.device import gpu_with_counters
 from kgauge.counters.metrics.overview import OVERVIEW
 from kgauge.counters.replay import Replay
-from kgauge.errors import KgaugeError
+from kgauge.errors import KgaugeError, describe_error
 from kgauge.explain.findings import Amount, EntryFindings, Findings, PointFindings
 from kgauge.explain.scope_map import scope_maps
 from kgauge.measure.options import Options
@@ -53,11 +53,7 @@ def _part(name: str, missing: dict[str, str]) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        missing[name] = _reason(error)
-
-
-def _reason(error: Exception) -> str:
-    return str(error) if isinstance(error, KgaugeError) else f"{type(error).__name__}: {error}"
+        missing[name] = str(error) if isinstance(error, KgaugeError) else describe_error(error)
 
 
 def _point(point: BenchmarkPoint, platform: Platform) -> PointFindings:
@@ -75,7 +71,7 @@ def _point(point: BenchmarkPoint, platform: Platform) -> PointFindings:
 def _entry(fn: Callable[..., Any], case: Case, platform: Platform) -> EntryFindings:
     entry = EntryFindings()
     entry.nbytes, entry.flops = (Amount(n, "declared") if n else None for n in (case.nbytes, case.flops))
-    if isinstance(platform, CudaPlatform):
+    if not platform.simulated:
         with _part("Kernels", entry.missing):
             entry.work = Replay(platform, fn, case.args, case.kwargs, setup=case.setup).survey()
         with _part("Counters", entry.missing):

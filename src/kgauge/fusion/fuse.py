@@ -4,53 +4,49 @@ import functools
 import os
 import re
 import sys
-import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, overload
 
 from kgauge import settings
-from kgauge.errors import FuseError, InputError
+from kgauge.compat import torch as compat
+from kgauge.compat.torch import DYNAMO
+from kgauge.errors import FuseError, InputError, check_choice
 from kgauge.fusion.codegen.emit import CodeOptions
 from kgauge.fusion.frontends.captures import Guard, find_guards
 from kgauge.fusion.frontends.recording import CallArguments, record
 from kgauge.fusion.frontends.symbols import NeedsValue, is_number
 from kgauge.fusion.frontends.traced import Traced
 from kgauge.fusion.launch.binding import Binding, Runner
-from kgauge.fusion.launch.calls import Form, call_with, flatten, frontend_of, is_array, preload
+from kgauge.fusion.launch.calls import Form, by_handle, call_with, flatten, frontend_of, is_array, preload
 from kgauge.fusion.launch.launcher import ScalarMisfit
 from kgauge.fusion.plan import FuseOptions, Plan
 from kgauge.fusion.schedule.base import Knobs
 from kgauge.fusion.schedule.planner import SCHEDULES
-from kgauge.runtime import plugins
 from kgauge.runtime.arrays.view import common_device
 from kgauge.runtime.bounded import BoundedDict
 from kgauge.runtime.device import DeviceInfo, target_named
-from kgauge.runtime.selection import platform_on
+from kgauge.runtime.registry import platform_on
 
 MAX_SIGNATURES = 1024
 _ROUNDINGS = ("once", "eager")
 
-_all_fused: "weakref.WeakValueDictionary[str, Fused]" = weakref.WeakValueDictionary()
 _call_in_graph: Any = None
-
-
-def fused_named(handle: str) -> "Fused":
-    return _all_fused[handle]
 
 
 def _load_custom_op() -> bool:
     global _call_in_graph
-    _call_in_graph = plugins.load("compile.torch")
+    from kgauge.fusion.launch.custom_op import call_in_graph
+
+    _call_in_graph = call_in_graph
     return True
 
 
-# What torch.compiler.assume_constant_result does: Dynamo then runs the function instead of tracing it.
-_load_custom_op._dynamo_marked_constant = True  # type: ignore[attr-defined]
+compat.mark_constant(_load_custom_op)  # Dynamo then runs the function instead of tracing it
 
 
 def _forget_launchers() -> None:
     # A forked child's first call then takes the slow path, which says why CUDA cannot be used there.
-    for fused in _all_fused.values():
+    for fused in by_handle.values():
         fused._forget()
 
 
@@ -71,13 +67,13 @@ class Fused:
         self._generation = 0  # counts changes to what the function reads from outside
         # Random, so that torch.compile's caches never take another process's function for this one.
         self._handle = os.urandom(12).hex()
-        _all_fused[self._handle] = self
+        by_handle[self._handle] = self
 
     def __call__(self, *args: Any, out: Any = None, **kwargs: Any) -> Any:
         form = None
         if kwargs or out is not None:
             args, form = flatten(args, kwargs, out)
-        if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling() and _load_custom_op():
+        if DYNAMO in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling() and _load_custom_op():
             return _call_in_graph(self._handle, *(form or ((), 0)), *args)
         for read, name, value in self._guards:
             try:
@@ -110,8 +106,8 @@ class Fused:
     def _first_call(self, args: Sequence[Any], form: Form | None) -> Any:
         if any(isinstance(arg, Traced) for arg in args):  # inside another fused function
             return call_with(self._function, args, form)
-        if any(type(arg).__name__ in ("FakeTensor", "FunctionalTensor") for arg in args):  # torch is tracing
-            return plugins.load("compile.torch")(self._handle, *(form or ((), 0)), *args)
+        if any(map(compat.is_stand_in, args)) and _load_custom_op():
+            return _call_in_graph(self._handle, *(form or ((), 0)), *args)
         frontend = frontend_of(args)
         self._check_guards()
         self._guards = find_guards(self._function)
@@ -140,7 +136,7 @@ class Fused:
             runner = self._runners.get(values)
             if runner is None:
                 binding, settled = self._tuned(self._bind(args, form, symbolic=False), args)
-                runner = binding.frontend.runner(binding, args)
+                runner = frontend_of(args).runner(binding, args)
                 if settled:
                     self._runners.put(values, runner)
             return runner(pointers, args)
@@ -224,10 +220,8 @@ def fuse(  # type: ignore[misc]
     store by TMA too. `tune` races schedules and tiles on each new shape, and stores the winner.
     `scopes` marks the load, the compute and the store for `kg.trace`.
     """
-    if schedule not in ("auto", *SCHEDULES):
-        raise InputError(f"Unknown schedule {schedule!r}. Use one of: auto, {', '.join(SCHEDULES)}.")
-    if rounding not in _ROUNDINGS:
-        raise InputError(f"Unknown rounding {rounding!r}. Use one of: {', '.join(_ROUNDINGS)}.")
+    check_choice("schedule", schedule, ("auto", *SCHEDULES))
+    check_choice("rounding", rounding, _ROUNDINGS)
 
     def decorate(function: Callable[..., Any]) -> Fused:
         if not callable(function):

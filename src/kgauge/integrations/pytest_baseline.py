@@ -1,15 +1,13 @@
 """The times of one pytest session, and the baseline that they are held to."""
 
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from kgauge.display.table import one_line
-from kgauge.errors import InputError
 from kgauge.measure.measurement import Measurement
 from kgauge.runtime.selection import default_platform
-from kgauge.storage.atomic import write_atomically
+from kgauge.storage.atomic import check_writable, write_atomically
 from kgauge.suite import regression
 from kgauge.suite.result_files import from_json, read_results, to_json
 from kgauge.suite.results import Results, Row, Run, by_key, environment_of
@@ -19,8 +17,7 @@ class Ledger:
     def __init__(self, save: Path | None, baseline: Path | None, fail_above: str, noise: str | None) -> None:
         self._threshold = regression.parse_percent(fail_above, "--kgauge-fail-above")
         self._noise = None if noise is None else regression.parse_percent(noise, "--kgauge-noise")
-        if save and not os.access(save.parent, os.W_OK):
-            raise InputError(f"Cannot write {save}: its directory does not exist, or cannot be written.")
+        check_writable(save)
         self._save, self._saved = save, read_results(save) if save and save.exists() else None
         self._baseline = read_results(baseline) if baseline else None
         self._old = {(row.benchmark, row.entry): row for row in (self._baseline.rows if self._baseline else ())}

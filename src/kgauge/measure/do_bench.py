@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from kgauge.errors import InputError
+from kgauge.errors import InputError, check_choice
 from kgauge.measure.bench import bench
 
 _SUMMARIES: dict[str, Callable[[list[float]], Any]] = {
@@ -34,8 +34,7 @@ def do_bench(
     It loads the card for `warmup` ms, and samples for at most `rep` ms. The gradients of `grad_to_none` are reset
     before each call. The result is the list of `quantiles` if given, else the `return_mode` of the samples.
     """
-    if return_mode not in _SUMMARIES:
-        raise InputError(f"Unknown return_mode {return_mode!r}. Use one of: {', '.join(_SUMMARIES)}.")
+    check_choice("return_mode", return_mode, _SUMMARIES)
     if quantiles is not None and not all(0 <= quantile <= 1 for quantile in quantiles):
         raise InputError(f"Quantiles lie from 0 to 1, but these are {list(quantiles)}.")
     leaves = [] if grad_to_none is None else list(grad_to_none)

@@ -6,7 +6,7 @@ import numbers
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from kgauge.errors import InputError
+from kgauge.errors import InputError, check_choice
 
 TIMERS = ("auto", "cuda_event", "globaltimer", "cupti", "host")
 CACHES = ("cold", "warm", "rotate")
@@ -26,8 +26,7 @@ class Options:
 
     def __post_init__(self) -> None:
         for name, valid in (("timer", TIMERS), ("cache", CACHES), ("mode", MODES)):
-            if getattr(self, name) not in valid:
-                raise InputError(f"Unknown {name} {getattr(self, name)!r}. Use one of: {', '.join(valid)}.")
+            check_choice(name, getattr(self, name), valid)
         if self.setup is not None and not callable(self.setup):
             raise InputError(f"setup must be a function without arguments, but is {self.setup!r:.80}.")
         for name in ("max_time_s", "sustain_s", "nbytes", "flops"):

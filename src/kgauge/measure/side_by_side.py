@@ -6,15 +6,19 @@ import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from kgauge.measure.agreement import Agreement
+from kgauge.errors import InputError
 from kgauge.measure.bench import all_tight, draw_until
 from kgauge.measure.measurement import Measurement
 from kgauge.measure.options import Options
 from kgauge.measure.sampler.sampler import Sampler
 from kgauge.measure.sampler.series import Series
+from kgauge.measure.work import bind, check_arguments, settle
+from kgauge.runtime.platform import Platform
 from kgauge.stats.sequential import fewest_values
 from kgauge.stats.verdicts import Judgement, judge
+from kgauge.verify.checker import Checker
 from kgauge.verify.tolerances import Check
+from kgauge.verify.workspace import Roles, Workspace
 
 _FALSE_VERDICTS = 0.05  # shared among the candidates
 _BUDGETS = 4  # a verdict takes more samples than a median
@@ -60,12 +64,12 @@ def run_side_by_side(
 
     with Sampler(options, (args, kwargs)) as sampler:
         if check is not None and len(callables) > 1:
-            reference = (callables[baseline], args, kwargs, check, options.setup, sampler.platform)
-            agreement = attempt(baseline, functools.partial(Agreement, *reference))
-            for name in list(callables)[1:] if agreement else ():
-                outcomes[name].difference = attempt(name, functools.partial(agreement.difference, callables[name]))
-                outcomes[name].checked = True
-            del agreement
+            difference = attempt(baseline, lambda: _checking(args, kwargs, check, options.setup, sampler.platform))
+            for name, fn in callables.items():
+                if not outcomes[baseline].error:
+                    outcomes[name].difference = attempt(name, functools.partial(difference, fn))
+                    outcomes[name].checked = True
+            del difference
         added = {
             name: attempt(name, functools.partial(sampler.add, fn, args, kwargs)) for name, fn in callables.items()
         }
@@ -89,6 +93,45 @@ def run_side_by_side(
             outcomes[name].measurement = attempt(name, functools.partial(sampler.measurement, entry))
             outcomes[name].judgement = None if entry.error else judged(entry)
     return outcomes
+
+
+def _checking(
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None,
+    check: Check,
+    setup: Callable[[], Any] | None,
+    platform: Platform,
+) -> Callable[[Callable[..., Any]], str | None]:
+    """Gives a function that says how a callable's outcome differs from that of the first one that it was given."""
+
+    def finished(work: Callable[[], Any]) -> Any:
+        platform.synchronize()  # the work may use another stream than the one that its arguments were reset on
+        settle(result := work())
+        platform.synchronize()
+        return result
+
+    def difference(fn: Callable[..., Any]) -> str | None:
+        run = functools.partial(finished, bind(fn, args, kwargs))
+        try:
+            if checker.is_ready:
+                why = checker.verdict(run)
+                return why and why + "; but the baseline does not repeat its own result either" * (not checker.repeats)
+            checker.learn(run)
+        finally:
+            finished(workspace.restore_all)
+        if checker.sees_nothing:
+            raise InputError(
+                "There is nothing to check: the baseline returns no value and changes no array in args. "
+                "Return its result, or pass its output array in args."
+            )
+        return None
+
+    check_arguments(args, kwargs)
+    prepare = setup and functools.partial(finished, setup)
+    finished(setup or int)
+    workspace = Workspace({"args": args, "kwargs": kwargs}, Roles(), prepare, on_device=True)
+    checker = Checker(workspace, check, same_writes=False)
+    return difference
 
 
 def _judgement(baseline: Series, candidate: Series, confidence: float) -> Judgement:

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from kgauge.errors import InputError, MeasureError
-from kgauge.runtime.arrays.libraries import ArrayLibrary, arrays_in, gpu_libraries, view_of
+from kgauge.runtime.arrays.libraries import ArrayLibrary, gpu_libraries
+from kgauge.runtime.arrays.nested import leaves
 from kgauge.runtime.arrays.view import is_jax
 from kgauge.runtime.platform import CapturedGraph, Platform
 
@@ -26,24 +27,9 @@ def check_arguments(args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> No
         raise InputError(f"kwargs must be a dict, not a {type(kwargs).__name__}.")
 
 
-def visible_arrays(value: Any) -> list[Any]:
-    """The arrays in `value` that kgauge can see. Others, such as sparse ones, are only passed along."""
-    found = []
-    for array in arrays_in(value):
-        with contextlib.suppress(InputError, RuntimeError):
-            view_of(array)
-            found.append(array)
-    return found
-
-
 def _pending(result: Any) -> list[Any]:
-    if isinstance(result, dict):
-        result = list(result.values())
-    if isinstance(result, tuple | list):
-        return [array for item in result for array in _pending(item)]
-    # Only JAX can look inside the classes that are registered with it.
-    trees = sys.modules.get("jax.tree_util")
-    return [leaf for leaf in (trees.tree_leaves(result) if trees else [result]) if is_jax(leaf)]
+    trees = sys.modules.get("jax.tree_util")  # only JAX can look inside the classes that are registered with it
+    return [x for _, leaf in leaves(result) for x in (trees.tree_leaves(leaf) if trees else [leaf]) if is_jax(x)]
 
 
 def dispatches_later(result: Any) -> bool:

@@ -11,10 +11,12 @@ from kgauge.errors import InputError
 from kgauge.measure.sampler.harness import Job, borrow_harness
 from kgauge.measure.sampler.inspection import capture_checked, inspect, run_untimed, why_no_graph
 from kgauge.measure.timers.kernels import Words, kernels_on, map_words
-from kgauge.measure.work import bind, cannot_capture, capturing_libraries, dispatches_later, settle, visible_arrays
+from kgauge.measure.work import bind, cannot_capture, capturing_libraries, dispatches_later, settle
 from kgauge.runtime.arrays.libraries import current_stream
+from kgauge.runtime.arrays.nested import arrays_in
 from kgauge.runtime.platform import Platform
-from kgauge.runtime.selection import default_platform, platform_on
+from kgauge.runtime.registry import platform_on
+from kgauge.runtime.selection import default_platform
 
 _STAMPS = 2
 
@@ -136,7 +138,7 @@ class Worker:
         job, stream, held = Job(call), current_stream(platform.device, args), (*args, *kwargs.values(), fn)
         with borrow_harness(platform) as harness:
             result = run_untimed(job, platform)
-            libraries = capturing_libraries(platform, visible_arrays((args, kwargs, result)))
+            libraries = capturing_libraries(platform, arrays_in((args, kwargs, result)))
             if not libraries or dispatches_later(result):  # sim, or no stream that could be captured
                 return Prepared(False, mailbox, lambda on: mailbox.stamped(call, on), held)
             seen = inspect(job, platform, stream)

@@ -2,7 +2,10 @@
 
 from typing import NamedTuple
 
-from kgauge.errors import InputError
+from kgauge.errors import check_choice
+
+HOST = -1
+"""The `device` of an array in host memory. Any other value is a CUDA device's ordinal."""
 
 
 class DeviceInfo(NamedTuple):
@@ -26,6 +29,5 @@ _TARGETS = {"A100": A100, "H100": H100, "H200": H200, "B200": B200, "sm_80": A10
 
 
 def target_named(name: str) -> DeviceInfo:
-    if name not in _TARGETS:
-        raise InputError(f"Unknown target {name!r}. Use one of: {', '.join(_TARGETS)}.")
+    check_choice("target", name, _TARGETS)
     return _TARGETS[name]

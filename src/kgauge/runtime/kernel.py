@@ -10,10 +10,12 @@ from kgauge.errors import InputError
 from kgauge.runtime import observer
 from kgauge.runtime.arguments import pack_arguments
 from kgauge.runtime.arrays.libraries import current_stream, library_of, stream_handle
-from kgauge.runtime.arrays.view import HOST, common_device
+from kgauge.runtime.arrays.view import common_device
 from kgauge.runtime.compile.program import Program
+from kgauge.runtime.device import HOST
 from kgauge.runtime.platform import Buffer, Dim3, Function, LaunchConfig, Platform
-from kgauge.runtime.selection import default_platform, platform_on
+from kgauge.runtime.registry import platform_on
+from kgauge.runtime.selection import default_platform
 from kgauge.runtime.tensor_maps import TensorMap
 
 Extents = int | Sequence[int]

@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from kgauge.runtime.cuda.platform import CudaPlatform
 from kgauge.runtime.platform import Platform
 
 # The nvmlClocksEventReasons that slow a busy card.
@@ -61,11 +60,9 @@ class GpuMonitor:
     """Answers are kept for a moment, since a question can take longer than a whole batch of samples."""
 
     def __init__(self, platform: Platform) -> None:
-        self._handle = None
         self._answers: dict[str, tuple[float, Any]] = {}
-        if isinstance(platform, CudaPlatform):  # by bus, since NVML ignores CUDA_VISIBLE_DEVICES
-            bus = platform.api.cuDeviceGetPCIBusId(32, platform.device)[1]
-            self._handle = _ask(lambda nvml: nvml.nvmlDeviceGetHandleByPciBusId(bus.partition(b"\0")[0]))
+        bus = platform.bus_id  # since NVML ignores CUDA_VISIBLE_DEVICES
+        self._handle = _ask(lambda nvml: nvml.nvmlDeviceGetHandleByPciBusId(bus)) if bus else None
 
     def throttled_by(self) -> set[str]:
         mask = self._recent("nvmlDeviceGetCurrentClocksThrottleReasons", _THROTTLE_MAX_AGE_S) or 0

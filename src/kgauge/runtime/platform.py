@@ -1,6 +1,7 @@
 """What a place that runs kernels must offer. `cuda` and `sim` both implement it."""
 
 import abc
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -9,7 +10,7 @@ from kgauge.errors import InputError
 from kgauge.runtime.compile.program import Program
 from kgauge.runtime.compile.signature import Parameter
 from kgauge.runtime.device import DeviceInfo
-from kgauge.runtime.tensor_maps import TensorMapSpec
+from kgauge.runtime.tma import TensorMapSpec
 
 Dim3 = tuple[int, int, int]
 _MAX_GRID, _MAX_BLOCK, _MAX_THREADS = (2**31 - 1, 65535, 65535), (1024, 1024, 64), 1024
@@ -76,8 +77,11 @@ class Platform(abc.ABC):
     """One device. A stream is the driver's handle as an integer; 0 is the default stream."""
 
     name: str  # "cuda" or "sim"
+    simulated: bool  # a launch has finished when it returns, there is no L2, and no time is a GPU's
     device: int  # as in ArrayView
     info: DeviceInfo  # what plans are made for
+    clock_hz: float = 1e9  # the SMs' highest; sim counts nanoseconds
+    bus_id: bytes | None = None
 
     @property
     @abc.abstractmethod
@@ -115,6 +119,14 @@ class Platform(abc.ABC):
     @abc.abstractmethod
     def order(self, first: int, then: int) -> None:
         """Make stream `then` wait for what stream `first` holds now."""
+
+    def new_stream(self) -> int:
+        """A stream that does not wait for the default one."""
+        return 0
+
+    def beside_capture(self) -> contextlib.AbstractContextManager[None]:
+        """For calls, such as a wait, that would otherwise spoil a graph capture."""
+        return contextlib.nullcontext()
 
     @abc.abstractmethod
     def is_capturing(self, stream: int) -> bool: ...

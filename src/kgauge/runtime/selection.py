@@ -1,31 +1,14 @@
 """Which platform to use: arrays choose a kernel's, and the machine chooses a timer's."""
 
-import functools
 from collections.abc import Iterable
 from typing import Any
 
 from kgauge import settings
 from kgauge.runtime.arrays.libraries import view_of
-from kgauge.runtime.arrays.view import HOST
 from kgauge.runtime.cuda import driver
+from kgauge.runtime.device import HOST
 from kgauge.runtime.platform import Platform
-
-
-def platform_on(device: int) -> Platform:
-    if device != HOST:
-        driver.refuse_forked_child()
-    return _platform_on(device)
-
-
-@functools.cache
-def _platform_on(device: int) -> Platform:
-    if device == HOST:
-        from kgauge.runtime.sim.platform import SimPlatform
-
-        return SimPlatform()
-    from kgauge.runtime.cuda.platform import CudaPlatform
-
-    return CudaPlatform(device)
+from kgauge.runtime.registry import platform_on
 
 
 def default_platform(arrays: Iterable[Any] = ()) -> Platform:

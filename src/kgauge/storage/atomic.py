@@ -4,6 +4,8 @@ import contextlib
 import os
 from pathlib import Path
 
+from kgauge.errors import InputError
+
 
 def write_atomically(path: str | os.PathLike[str], data: bytes, *, durable: bool = True) -> None:
     """Write beside `path`, then rename. Without `durable`, a power cut may still damage the file."""
@@ -24,3 +26,16 @@ def write_atomically(path: str | os.PathLike[str], data: bytes, *, durable: bool
         with contextlib.suppress(OSError):
             beside.unlink()
         raise
+
+
+def check_writable(*paths: Path | None) -> None:
+    """Refuse an output path before the run, not after it."""
+    for path in paths:
+        if path is None:
+            continue
+        if path.is_dir():
+            raise InputError(f"Cannot write {path}: it is a directory.")
+        if not path.resolve().parent.is_dir():
+            raise InputError(f"Cannot write {path}: its directory does not exist.")
+        if not os.access(path if path.exists() else path.resolve().parent, os.W_OK):
+            raise InputError(f"Cannot write {path}: permission denied.")

@@ -8,7 +8,6 @@ import math
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import msgspec
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from kgauge.errors import InputError
@@ -93,7 +92,8 @@ class _StoredResults(Struct):
 
     def results(self) -> Results:
         rows = [
-            Row(**msgspec.structs.asdict(row) | {"runs": tuple(run.run() for run in row.runs)}) for row in self.rows
+            Row(r.benchmark, r.parameters, r.entry, r.status, r.message, tuple(map(_StoredRun.run, r.runs)))
+            for r in self.rows
         ]
         return Results(self.environment, rows, self.complete)
 

@@ -124,7 +124,7 @@ def merged(repeats: Sequence[Results]) -> Results:
 
 
 def environment_of(platform: Platform) -> dict[str, Any]:
-    on_gpu = platform.name == "cuda"
+    on_gpu = not platform.simulated
     loaded = {name: str(getattr(sys.modules[name], "__version__", "")) for name in _FRAMEWORKS if sys.modules.get(name)}
     return {
         "platform": platform.name,

@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from kgauge.counters.live.placement import LiveRange
-from kgauge.errors import InputError, TraceError
+from kgauge.errors import InputError, TraceError, check_choice
 from kgauge.runtime import observer
 from kgauge.runtime.arrays.libraries import current_stream, view_of
-from kgauge.runtime.selection import default_platform, platform_on
-from kgauge.storage.atomic import write_atomically
+from kgauge.runtime.registry import platform_on
+from kgauge.runtime.selection import default_platform
+from kgauge.storage.atomic import check_writable, write_atomically
 from kgauge.timeline.analysis.summary import Summary
 from kgauge.timeline.collectors.launches import LaunchRecorder
 from kgauge.timeline.collectors.session import TraceSession
@@ -35,8 +36,7 @@ def check_output(path: FilePath) -> Path:
     target = Path(path).absolute()
     if target.suffix not in _EXPORTERS:
         raise InputError(f"Cannot tell the format of {path}. Use .pftrace for Perfetto, or .json for Chrome and Tracy.")
-    if target.is_dir() or not target.parent.is_dir():
-        raise InputError(f"Cannot write {path}: {'it is a directory' if target.is_dir() else 'no such directory'}.")
+    check_writable(Path(path))
     return target
 
 
@@ -64,7 +64,6 @@ class Trace:
         if self._session is not None or self._recorded is not None:
             raise TraceError("A trace records once. Call kg.trace() again for another.")
         session = TraceSession(default_platform(), self._options)
-        session.start()
         try:
             if self._metrics is not None:
                 session.enable_metrics(self._metrics, self._ranges)
@@ -168,8 +167,7 @@ def trace(
     `block_stride`-th block and the listed `warps`, into at most `max_bytes` of each device's memory.
     """
     for name, value, valid in (("clock", clock, ("cycle", "realtime")), ("ranges", ranges, ("kernel", "zone"))):
-        if value not in valid:
-            raise InputError(f"Unknown {name} {value!r}. Use one of: {', '.join(valid)}.")
+        check_choice(name, value, valid)
     if metrics is not None and not isinstance(metrics, Iterable):
         raise InputError(f'metrics must be "live" or a list of metric names, but is {metrics!r}.')
     if warps is not None and not (isinstance(warps, Iterable) and (warps := list(warps))):

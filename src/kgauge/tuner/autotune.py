@@ -8,11 +8,13 @@ from sys import modules
 from types import MethodType
 from typing import Any
 
+from kgauge.compat.torch import DYNAMO
 from kgauge.errors import InputError
 from kgauge.runtime.bounded import BoundedDict
+from kgauge.tuner.candidates.choice import tunable_for
 from kgauge.tuner.candidates.runners import Runner, RunnersTunable
 from kgauge.tuner.candidates.signatures import Reader, make_reader, pattern_of
-from kgauge.tuner.candidates.tunables import Args, Kwargs, Tunable, tunable_for
+from kgauge.tuner.candidates.tunables import Args, Kwargs, Tunable
 from kgauge.tuner.options import gather_options
 from kgauge.tuner.resolver import Policy, Resolver
 from kgauge.tuner.search.spaces import SpaceLike
@@ -53,7 +55,7 @@ class Autotuned:
         self._last: Bound | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if "torch._dynamo" in modules and modules["torch"].compiler.is_dynamo_compiling():
+        if DYNAMO in modules and modules["torch"].compiler.is_dynamo_compiling():
             # A graph break, since Dynamo would compile the tuner itself. A custom operator avoids it.
             return modules["torch"].compiler.disable(self.__call__)(*args, **kwargs)
         try:
@@ -147,6 +149,41 @@ class Autotuned:
         return bound
 
 
+class AutotunedKernel(Autotuned):
+    """Launched as `kernel[grid](...)`, with the attributes that `triton.heuristics` and callers expect."""
+
+    _tunable: Any  # a TritonKernel, whose module needs Triton
+
+    def __getitem__(self, grid: Any) -> Callable[..., Any]:
+        return functools.partial(self.__call__, grid=grid)
+
+    def run(self, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
+        return self.warmup(*args, grid=grid, **kwargs) if warmup else self(*args, grid=grid, **kwargs)
+
+    def warmup(self, *args: Any, **kwargs: Any) -> list[Any]:
+        """Compile every config, and launch none."""
+        space = self._tunable.shortlist(args, kwargs)
+        return [self.fn.warmup(*args, **kwargs, **space.config(point)) for point in space.in_order()]
+
+    @property
+    def fn(self) -> Any:
+        return self._tunable.candidate
+
+    @property
+    def arg_names(self) -> list[str]:
+        return list(self._tunable.names)
+
+    @property
+    def configs(self) -> list[Any]:
+        listed: list[Any] = self._tunable.listed
+        return listed
+
+    @property
+    def best_config(self) -> Any:
+        """The `triton.Config` of the latest launch."""
+        return self._last and self._tunable.original(self._last[1])
+
+
 def autotune(
     space: SpaceLike | None = None,
     key: Sequence[str] | Callable[..., Any] | None = None,
@@ -174,7 +211,7 @@ def autotune(
 
     def decorate(candidate: Any) -> Autotuned:
         tunable = tunable_for(candidate, listed, gathered)
-        return (tunable.wrapper or Autotuned)(tunable, policy)
+        return (AutotunedKernel if tunable.takes_grid else Autotuned)(tunable, policy)
 
     return decorate
 

@@ -11,7 +11,6 @@ from collections.abc import Iterator, Sequence
 
 from kgauge.errors import TuneError
 from kgauge.measure.sampler.harness import borrow_harness
-from kgauge.runtime import plugins
 from kgauge.runtime.platform import Platform
 from kgauge.tuner.executors.local import Executor, LocalExecutor, RaceInterrupted, Standing
 from kgauge.tuner.race.evaluator import ContextLost, Notes, Task, platform_for
@@ -40,7 +39,9 @@ def one_at_a_time(platform: Platform) -> Iterator[None]:
 
 def open_executor(task: Task, name: str | None) -> Executor:
     if name == "ray":
-        return plugins.load("executor.ray")(task)  # type: ignore[no-any-return]
+        from kgauge.tuner.executors.ray import RayExecutor
+
+        return RayExecutor(task)
     if task.tunable.options.isolate:
         from kgauge.tuner.executors.isolation import SpawnedWorkers
         from kgauge.tuner.executors.remote import RemoteExecutor

@@ -6,7 +6,7 @@ import numbers
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from kgauge.errors import InputError
+from kgauge.errors import InputError, check_choice
 from kgauge.measure.options import OPTION_NAMES, Options
 from kgauge.tuner.search.search import check_budget
 
@@ -54,8 +54,8 @@ class TuneOptions:
 
 
 def check_executor(executor: object) -> None:
-    if executor is not None and executor not in EXECUTORS:
-        raise InputError(f"Unknown executor {executor!r}. Use one of: {', '.join(EXECUTORS)}.")
+    if executor is not None:
+        check_choice("executor", executor, EXECUTORS)
 
 
 def gather_options(given: Mapping[str, Any]) -> TuneOptions:

@@ -9,8 +9,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from kgauge.errors import InputError, StoredDataError, TuningMissError
-from kgauge.runtime import plugins
+from kgauge.errors import InputError, StoredDataError, TuningMissError, check_choice
 from kgauge.runtime.arrays.libraries import current_stream
 from kgauge.runtime.bounded import BoundedDict
 from kgauge.runtime.platform import Platform
@@ -19,6 +18,7 @@ from kgauge.tuner.candidates.sources import OWN_COMPILER, Source, source_of
 from kgauge.tuner.candidates.tunables import Args, Kwargs, Tunable
 from kgauge.tuner.candidates.warm_up import calls_for_all_buckets
 from kgauge.tuner.driver import TuningRun, one_at_a_time, open_executor
+from kgauge.tuner.executors.distributed import DistributedExecutor
 from kgauge.tuner.executors.local import Executor
 from kgauge.tuner.options import gather_options
 from kgauge.tuner.race.evaluator import Task, platform_for
@@ -45,8 +45,7 @@ class Policy:
     store: Any = None
 
     def __post_init__(self) -> None:
-        if self.on_miss not in ON_MISS:
-            raise InputError(f"Unknown on_miss {self.on_miss!r}. Use one of: {', '.join(ON_MISS)}.")
+        check_choice("on_miss", self.on_miss, ON_MISS)
         if not (self.name is None or (isinstance(self.name, str) and self.name)):
             raise InputError(f"name must be a string that is not empty, but is {self.name!r:.80}.")
         if self.version is not None and (self.name is None or not isinstance(self.version, str | int)):
@@ -147,7 +146,7 @@ class Resolver:
             compiler=None if trusted else compiler_of(self.source, platform),
             space=self.tunable.declared.digest,
             platform=platform.name,
-            gpu=platform.description if platform.name == "cuda" else "none",
+            gpu="none" if platform.simulated else platform.description,
             arguments=self.rule.layouts(task.args, task.kwargs),
             key=self.rule.bucketed(task.args, task.kwargs),
         )
@@ -155,11 +154,9 @@ class Resolver:
     def _run_identity(self, key: Key) -> str:
         return digest_of([key.digest, self.source.digest, self.tunable.options.sampling.timer])
 
-    def _ranks(self, key: Key) -> Any:
+    def _ranks(self, key: Key) -> DistributedExecutor:
         # Not the source, which may hold a rank's own number, nor the card.
-        return plugins.load("executor.distributed")(
-            digest_of([self._name_among_ranks, key.space, key.arguments, key.key])
-        )
+        return DistributedExecutor(digest_of([self._name_among_ranks, key.space, key.arguments, key.key]))
 
     def _look_up(self, key: Key, executor: str | None, may_tune: bool) -> Entry | None:
         if entry := self._entries.get(key.digest):
@@ -234,11 +231,8 @@ class Resolver:
         return entry
 
 
-def carry_out(run: TuningRun, executor: Executor, ranks: Any, key: Key) -> TuneResult:
-    if ranks is None:
-        return run.carry_out(executor)
-    result: TuneResult = ranks.tune(run, executor, key)
-    return result
+def carry_out(run: TuningRun, executor: Executor, ranks: DistributedExecutor | None, key: Key) -> TuneResult:
+    return run.carry_out(executor) if ranks is None else ranks.tune(run.carry_out, run.space, executor, key)
 
 
 def _report(session: Session | None, lookup: Lookup) -> None:

@@ -3,12 +3,13 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from kgauge.errors import InputError, TuneError
-from kgauge.runtime import plugins
+from kgauge.errors import TuneError
+from kgauge.measure.work import check_arguments
+from kgauge.tuner.candidates.choice import tunable_for
 from kgauge.tuner.candidates.keys import KeyRule
 from kgauge.tuner.candidates.sources import source_of
-from kgauge.tuner.candidates.tunables import tunable_for
 from kgauge.tuner.driver import TuningRun, one_at_a_time, open_executor
+from kgauge.tuner.executors.distributed import DistributedExecutor
 from kgauge.tuner.options import gather_options
 from kgauge.tuner.race.evaluator import Task, platform_for
 from kgauge.tuner.resolver import carry_out, compiler_of, is_capturing, name_among_ranks
@@ -41,10 +42,7 @@ def tune(
     `candidate` may also be a `kg.Kernel` or a Triton kernel, with `grid=`. The arguments are left as they were found.
     It always measures, and resumes a run that was interrupted. docs/tune.md lists all options.
     """
-    if not isinstance(args, tuple | list):
-        raise InputError(f"args must be a tuple, not a {type(args).__name__}. Write args=(x,).")
-    if kwargs is not None and not isinstance(kwargs, Mapping):
-        raise InputError(f"kwargs must be a dict, not a {type(kwargs).__name__}.")
+    check_arguments(args, kwargs)
     options |= {"default": default, "constraint": constraint, "build": build, "writes": writes, "check": check}
     options |= {"reference": reference, "max_trials": max_trials, "max_time_s": max_time_s}
     tunable = tunable_for(candidate, space, gather_options(options | {"isolate": isolate, "executor": executor}))
@@ -67,7 +65,7 @@ def tune(
     )
     ranks = None
     if executor == "distributed":
-        ranks = plugins.load("executor.distributed")(digest_of([name_among_ranks(tunable.name), key.space]))
+        ranks = DistributedExecutor(digest_of([name_among_ranks(tunable.name), key.space]))
     with one_at_a_time(platform):
         run = TuningRun(task, digest_of([key.digest, tunable.options.sampling.timer]))
         return carry_out(run, open_executor(task, executor), ranks, key)

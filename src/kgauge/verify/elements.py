@@ -16,7 +16,7 @@ from kgauge.runtime.arrays.view import ArrayView
 from kgauge.runtime.compile.program import Program
 from kgauge.runtime.dtypes import FLOATS, DType
 from kgauge.runtime.platform import Buffer, Function, LaunchConfig, Platform
-from kgauge.runtime.selection import platform_on
+from kgauge.runtime.registry import platform_on
 
 # A bool counts as its byte, so that a poisoned one is neither true nor false.
 FORMATS = {"i": 0, "u": 1, "b": 1} | {dtype.name: 2 + index for index, dtype in enumerate(FLOATS)}

@@ -11,10 +11,12 @@ import numpy as np
 
 from kgauge.errors import KgaugeError
 from kgauge.runtime.arrays.host_copy import to_numpy
-from kgauge.runtime.arrays.libraries import arrays_in, current_stream, library_of, view_of
-from kgauge.runtime.arrays.view import HOST, ArrayView, contiguous_strides, dense_strides
+from kgauge.runtime.arrays.libraries import current_stream, library_of, view_of
+from kgauge.runtime.arrays.nested import arrays_in
+from kgauge.runtime.arrays.view import ArrayView, contiguous_strides, dense_strides
+from kgauge.runtime.device import HOST
 from kgauge.runtime.dtypes import UINT8
-from kgauge.runtime.selection import platform_on
+from kgauge.runtime.registry import platform_on
 from kgauge.verify import elements
 
 # An array with gaps travels to and from the host in pieces of this size, so that it is never cloned on the device.

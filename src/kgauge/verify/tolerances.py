@@ -10,9 +10,9 @@ import numpy as np
 from kgauge.errors import InputError
 from kgauge.runtime.arrays.host_copy import to_numpy
 from kgauge.runtime.arrays.libraries import library_of
-from kgauge.runtime.arrays.view import HOST
+from kgauge.runtime.device import HOST
 from kgauge.runtime.dtypes import BY_NAME
-from kgauge.runtime.selection import platform_on
+from kgauge.runtime.registry import platform_on
 from kgauge.verify.elements import count_differing
 from kgauge.verify.snapshots import settled_view
 

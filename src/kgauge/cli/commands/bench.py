@@ -15,8 +15,9 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from kgauge.cli.options import BAD_INPUT, CHECK_FAILED, INTERRUPTED, BenchmarkFile, Keyword, PlatformName, open_platform
+from kgauge.cli.options import BenchmarkFile, Keyword, PlatformName, open_platform
 from kgauge.cli.outputs import STDOUT, Outputs, termination_as_interrupt
+from kgauge.cli.statuses import BAD_INPUT, CHECK_FAILED, INTERRUPTED
 from kgauge.display.table import one_line
 from kgauge.display.text import show
 from kgauge.measure.options import CACHES, MODES, TIMERS, Options
@@ -88,7 +89,7 @@ def _run_here(
     file: Path, keyword: str | None, platform_name: str | None, options: Options, keep: Callable[[Results], None]
 ) -> None:
     platform = open_platform(platform_name)
-    choose_timer(options.timer, platform.name)  # a bad choice is bad input, not a failure of every row
+    choose_timer(options.timer, platform)  # a bad choice is bad input, not a failure of every row
     points = load_points(file, keyword)
     rows: list[Row] = []
     environment: dict[str, object] = {}

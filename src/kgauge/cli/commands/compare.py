@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from kgauge.cli.options import CHECK_FAILED
+from kgauge.cli.statuses import CHECK_FAILED
 from kgauge.display.markup import as_markdown
-from kgauge.display.table import one_line
+from kgauge.display.table import Parts, one_line
 from kgauge.display.text import show
 from kgauge.errors import InputError
 from kgauge.stats.runs import MIN_REPEATS
@@ -49,7 +49,7 @@ def command(
         )
     lines.append(f"{'FAIL' if failed else 'PASS'} at {100 * threshold:g}%: {tally(changes)}.")
     title = f"{new} against {old}, on {after.environment['device']}"
-    parts = [title, change_table(changes), *lines]
+    parts: Parts = [title, change_table(changes), *lines]
     if markdown:
         typer.echo(as_markdown(parts))
     else:

@@ -5,13 +5,14 @@ from typing import Annotated
 
 import typer
 
-from kgauge.cli.options import CHECK_FAILED, BenchmarkFile, Keyword, PlatformName, check_writable, open_platform
+from kgauge.cli.options import BenchmarkFile, Keyword, PlatformName, open_platform
+from kgauge.cli.statuses import CHECK_FAILED
 from kgauge.counters.count import check_cache
 from kgauge.counters.metrics.catalog import parse_names
 from kgauge.counters.metrics.device import gpu_with_counters
 from kgauge.counters.metrics.overview import MEANINGS, OVERVIEW
 from kgauge.display.text import show
-from kgauge.storage.atomic import write_atomically
+from kgauge.storage.atomic import check_writable, write_atomically
 from kgauge.suite.benchmark_file import load_points
 from kgauge.suite.counts import count_parts, count_point, counts_json
 

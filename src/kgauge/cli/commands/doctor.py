@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator
 import typer
 
 from kgauge import __version__, settings
-from kgauge.cli.options import CHECK_FAILED, PlatformName, open_platform
+from kgauge.cli.options import PlatformName, open_platform
+from kgauge.cli.statuses import CHECK_FAILED
 from kgauge.cupti import activity, library
 from kgauge.display.table import Table
 from kgauge.display.text import show
@@ -32,7 +33,7 @@ def command(platform: PlatformName = None) -> None:
     where = open_platform(platform)
     for name, value in _hardware(where):
         show([f"{name:<22}{value}"])
-    if where.name == "sim":
+    if where.simulated:
         where.compiler_version()  # without a compiler sim cannot run, which is an error of the set-up
         show(["", "No GPU is in use, so the timers were not tested."])
         return
@@ -71,9 +72,9 @@ def _software() -> Iterator[tuple[str, str]]:
 def _hardware(platform: Platform) -> Iterator[tuple[str, str]]:
     yield "platform", platform.name
     yield "device", platform.description
-    timer = choose_timer("auto", platform.name)
+    timer = choose_timer("auto", platform)
     yield "timer", f"{timer.name}: {timer.reason}"
-    if platform.name == "sim":
+    if platform.simulated:
         return
     info, state = platform.info, nvml.monitor_of(platform)
     yield (

@@ -7,9 +7,10 @@ import typer
 from rich.console import Console
 from rich.progress import track
 
-from kgauge.cli.options import CHECK_FAILED, BenchmarkFile, Keyword, PlatformName, check_writable, open_platform
+from kgauge.cli.options import BenchmarkFile, Keyword, PlatformName, open_platform
+from kgauge.cli.statuses import CHECK_FAILED
 from kgauge.errors import InputError
-from kgauge.storage.atomic import write_atomically
+from kgauge.storage.atomic import check_writable, write_atomically
 from kgauge.suite.benchmark_file import load_points
 
 MAX_POINTS = 200

@@ -9,8 +9,9 @@ from typing import Annotated
 
 import typer
 
-from kgauge.cli.options import CHECK_FAILED, INTERRUPTED, BenchmarkFile, Keyword, PlatformName, open_platform
+from kgauge.cli.options import BenchmarkFile, Keyword, PlatformName, open_platform
 from kgauge.cli.outputs import Outputs, termination_as_interrupt
+from kgauge.cli.statuses import CHECK_FAILED, INTERRUPTED
 from kgauge.suite.benchmark_file import load_points
 from kgauge.suite.results import Row, environment_of
 from kgauge.suite.rounds import Rounds, run_rounds

@@ -11,7 +11,8 @@ from typing import Annotated
 
 import typer
 
-from kgauge.cli.options import CHECK_FAILED, PlatformName, check_writable, open_platform
+from kgauge.cli.options import PlatformName, open_platform
+from kgauge.cli.statuses import CHECK_FAILED
 from kgauge.display.text import show
 from kgauge.errors import InputError, KgaugeError
 from kgauge.timeline.trace import MAX_SCOPES, check_output, trace
@@ -40,7 +41,6 @@ def command(
     if not script.is_file():
         raise InputError(f"Cannot run {script}: no such file.")
     targets = [check_output(path) for path in output or [Path(f"{script.stem}.pftrace")]]
-    check_writable(*targets)
     recording = trace(
         clock=clock,
         metrics=metrics,

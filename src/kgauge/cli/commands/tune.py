@@ -10,10 +10,11 @@ import typer
 from rich.console import Console
 from rich.progress import track
 
-from kgauge.cli.options import CHECK_FAILED, BenchmarkFile, Keyword, PlatformName, check_writable, open_platform
+from kgauge.cli.options import BenchmarkFile, Keyword, PlatformName, open_platform
+from kgauge.cli.statuses import CHECK_FAILED
 from kgauge.display import text
-from kgauge.errors import InputError, SetupError, StoredDataError
-from kgauge.storage.atomic import write_atomically
+from kgauge.errors import InputError, SetupError, StoredDataError, describe_error
+from kgauge.storage.atomic import check_writable, write_atomically
 from kgauge.suite.benchmark_file import load_points
 from kgauge.suite.case import Case
 from kgauge.suite.rows import each_entry
@@ -169,4 +170,4 @@ def _call(entry: Callable[..., Any], case: Case) -> None:
 def _describe(error: BaseException) -> str:
     if isinstance(error, SetupError | StoredDataError):
         raise error
-    return f"{type(error).__name__}: {error}"
+    return describe_error(error)

@@ -14,7 +14,7 @@ from kgauge.counters.metrics.overview import MEANINGS, OVERVIEW
 from kgauge.cupti import range_profiler, range_stream
 from kgauge.cupti.profiler_calls import error_for
 from kgauge.cupti.profiler_host import PassSchedule
-from kgauge.errors import CountersError, InputError
+from kgauge.errors import CountersError, check_choice
 from kgauge.runtime.arrays.libraries import current_stream
 from kgauge.runtime.platform import Platform
 
@@ -60,8 +60,7 @@ class LiveCounters:
     """The counters of one trace. It holds the profiler only between `start` and `stop`."""
 
     def __init__(self, platform: Platform, metrics: str | Iterable[str] = "live", ranges: str = "kernel") -> None:
-        if ranges not in _TIMING:
-            raise InputError(f"Unknown ranges {ranges!r}. Use one of: {', '.join(_TIMING)}.")
+        check_choice("ranges", ranges, _TIMING)
         self._batch_ranges = settings.counter_ranges()
         self._platform, catalog = gpu_with_counters(platform)
         self._schedule = one_pass_schedule(catalog, metrics)

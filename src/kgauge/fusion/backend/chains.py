@@ -6,12 +6,14 @@ from typing import Any
 import torch
 from torch import fx
 
+from kgauge.compat import torch as compat
 from kgauge.errors import KgaugeError
 from kgauge.fusion.frontends.recording import CallArguments, record
 from kgauge.fusion.frontends.torch.functions import FUNCTIONS
 from kgauge.fusion.launch.torch import FRONTEND
 from kgauge.runtime.arrays.torch import from_torch_dtype
-from kgauge.runtime.arrays.view import HOST, ArrayView, contiguous_strides
+from kgauge.runtime.arrays.view import ArrayView, contiguous_strides
+from kgauge.runtime.device import HOST
 
 _MAX_CHAIN = 64
 _COMPOSED = {"softsign", "tanhshrink", "and_", "or_"}
@@ -70,7 +72,7 @@ def _returns_its_input(node: Any) -> bool:
     """Such as a cast to the same dtype. Only inside a chain can nobody tell a copy from the tensor itself."""
     tensors = [x.meta.get("example_value") for x in node.all_input_nodes]
     result = node.meta["example_value"]
-    return any(isinstance(x, torch.Tensor) and torch._C._is_alias_of(x, result) for x in tensors)
+    return any(isinstance(x, torch.Tensor) and compat.is_alias(x, result) for x in tensors)
 
 
 def _is_pointwise(node: Any) -> bool:

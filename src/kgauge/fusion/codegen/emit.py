@@ -12,7 +12,7 @@ from kgauge.fusion.codegen.lowering import c_type, lower
 from kgauge.fusion.ir.graph import Graph
 from kgauge.fusion.schedule.base import Divisor, KernelShape, round_up
 from kgauge.runtime.compile.program import Program
-from kgauge.runtime.tensor_maps import TENSOR_MAP_BYTES
+from kgauge.runtime.tma import TENSOR_MAP_BYTES
 
 MAX_PARAMETER_BYTES = 4096
 SCALAR_BYTES = 8

@@ -1,12 +1,12 @@
 """What a function reads from outside its arguments. A trace freezes those values, so every call checks them."""
 
-import dis
 import functools
 import sys
 import types
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from kgauge.bytecode import UNASSIGNED, cell_content, cells, nested_codes, operands
 from kgauge.errors import FuseError
 from kgauge.fusion.frontends.symbols import Symbol, is_number
 from kgauge.fusion.frontends.traced import Traced
@@ -16,7 +16,6 @@ from kgauge.runtime.arrays.libraries import library_of
 # Their functions and constants do not change under a running program.
 _FIXED_PACKAGES = {"torch", "numpy", "cupy", "ml_dtypes", "kgauge", *sys.stdlib_module_names} - {"__main__"}
 _MAX_ITEMS, _MAX_DEPTH = 256, 8
-_MISSING = object()
 
 
 class Guard(NamedTuple):
@@ -76,10 +75,10 @@ def _reachable(value: Any, names: _Names) -> Iterator[tuple[str, Any, Guard | No
             yield from entries(value.__globals__, _names_in(value.__code__).globals, own, ".{}")
             defaults = (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values())
             yield from (("a default argument", x, None, own) for x in defaults)
-        for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
-            content = _cell_content(cell)
-            if content is not _MISSING and not _is_fixed(content) and (is_users or callable(content)):
-                yield f".{name}", content, Guard(_cell_content, cell, content), own
+        for name, cell in cells(value):
+            content = cell_content(cell)
+            if content is not UNASSIGNED and not _is_fixed(content) and (is_users or callable(content)):
+                yield f".{name}", content, Guard(cell_content, cell, content), own
     elif isinstance(value, dict):
         yield from entries(value, [key for key in names.constants if key in value] or list(value), names, "[{!r}]")
     elif isinstance(value, list | tuple) and not hasattr(value, "_fields"):
@@ -97,7 +96,7 @@ def _attributes(value: Any, names: _Names) -> Iterator[tuple[str, Any, Guard | N
     for name in wanted:
         if isinstance(getattr(type(value), name, None), property):
             yield f".{name}", types.MethodType(getattr(type(value), name).fget, value), None, names
-        elif (attribute := getattr(value, name, _MISSING)) is not _MISSING:
+        elif (attribute := getattr(value, name, UNASSIGNED)) is not UNASSIGNED:
             unstable = attribute is not getattr(value, name) and not is_number(attribute)  # such as a bound method
             guard = None if unstable else Guard(functools.partial(getattr, value), name, attribute)
             yield f".{name}", attribute, guard, names
@@ -111,25 +110,14 @@ def _is_fixed_package(module: object) -> bool:
     return str(module).partition(".")[0] in _FIXED_PACKAGES
 
 
-def _cell_content(cell: types.CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return _MISSING
-
-
 def _merged(names: _Names, code: types.CodeType | None) -> _Names:
     return names if code is None else _Names(*(a | b for a, b in zip(names, _names_in(code), strict=True)))
 
 
 @functools.lru_cache(maxsize=1024)
 def _names_in(code: types.CodeType) -> _Names:
-    instructions = list(dis.get_instructions(code))
-    names = _Names(
-        frozenset(i.argval for i in instructions if i.opname in ("LOAD_GLOBAL", "LOAD_NAME")),
-        frozenset(i.argval for i in instructions if i.opname in ("LOAD_ATTR", "LOAD_METHOD")),
-        frozenset(constant for constant in code.co_consts if isinstance(constant, str)),
+    return _Names(
+        frozenset(operands(code, "LOAD_GLOBAL", "LOAD_NAME")),
+        frozenset(operands(code, "LOAD_ATTR", "LOAD_METHOD")),
+        frozenset(x for inner in nested_codes(code) for x in inner.co_consts if isinstance(x, str)),
     )
-    for constant in code.co_consts:
-        names = _merged(names, constant) if isinstance(constant, types.CodeType) else names
-    return names

@@ -1,9 +1,9 @@
-"""The seam between `fuse` and one array library: how it spells operations, and how to call it quickly."""
+"""The seam between `fuse` and one array library: how it spells operations."""
 
 import abc
 import contextlib
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from kgauge.fusion.frontends.symbols import is_number
 from kgauge.fusion.ir.graph import CastRule
@@ -11,10 +11,6 @@ from kgauge.fusion.ir.views import axis_order
 from kgauge.runtime.arrays.libraries import ArrayLibrary
 from kgauge.runtime.arrays.view import dense_strides
 from kgauge.runtime.dtypes import DType
-
-if TYPE_CHECKING:
-    from kgauge.fusion.frontends.traced import Traced
-    from kgauge.fusion.launch.binding import Binding, Runner
 
 
 class Refusal(BaseException):
@@ -61,7 +57,7 @@ class Spec(NamedTuple):
 
 class Frontend(abc.ABC):
     library: ArrayLibrary
-    traced_type: type["Traced"]
+    traced_type: Callable[..., Any]  # its subclass of Traced
 
     @abc.abstractmethod
     def sample(self, spec: Spec, device: int) -> Any:
@@ -115,14 +111,6 @@ class Frontend(abc.ABC):
 
     def stream_getter(self, device: int) -> Callable[[], int]:
         return lambda: self.library.current_stream(device) or 0
-
-    def runner(self, binding: "Binding", args: Sequence[Any]) -> "Runner":
-        """`binding.run`, with whatever the library adds to a call, such as autograd."""
-        return binding.run
-
-    def shortcut(self, binding: "Binding", args: Sequence[Any]) -> Callable[[Sequence[Any]], Any] | None:
-        """A quicker way to make the same call again. Given arguments that differ in any way, it returns None."""
-        return None
 
 
 def plain_key(value: Any) -> Any:

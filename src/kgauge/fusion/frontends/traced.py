@@ -3,21 +3,18 @@
 import math
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import Any, NoReturn, Self
 
 from kgauge.fusion.frontends.frontend import Refusal, Spec
 from kgauge.fusion.ir import views
 from kgauge.fusion.ir.views import View
 
-if TYPE_CHECKING:
-    from kgauge.fusion.frontends.tracing import Tracer
-
 NOT_POINTWISE = "It is not a pointwise operation that fuse knows. Do it outside the fused function."
 
 
 class Traced:
-    def __init__(self, trace: "Tracer", node: int, spec: Spec, *, shares_memory: bool = False) -> None:
-        self._trace = trace
+    def __init__(self, trace: Any, node: int, spec: Spec, *, shares_memory: bool = False) -> None:
+        self._trace = trace  # the Tracer that made it
         self._node = node
         self._spec = spec  # what eager would have here
         self._shares_memory = shares_memory  # with an input or a view, which an in-place change would have to reach

@@ -43,6 +43,7 @@ class Leaf(NamedTuple):
 class Tracer:
     def __init__(self, frontend: Frontend, device: int, *, constants_vary: bool) -> None:
         self.frontend = frontend
+        self._stand_in: Callable[..., Traced] = frontend.traced_type
         self.device = device
         self.constants_vary = constants_vary  # numbers from here on become parameters, so that no change recompiles
         self.builder = GraphBuilder()
@@ -54,7 +55,7 @@ class Tracer:
 
     def input(self, argument: int, spec: Spec) -> Traced:
         node = self._leaf(Leaf(argument, views.whole(spec.shape)), checked_dtype(spec.dtype))
-        return self.frontend.traced_type(self, node, spec, shares_memory=True)
+        return self._stand_in(self, node, spec, shares_memory=True)
 
     def apply(
         self, meaning: Expr, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -74,7 +75,7 @@ class Tracer:
         )
         order = views.axis_order(model.shape, model.strides) if model else range(len(shape))
         spec = Spec(checked_dtype(answer.dtype), shape, dense_strides(shape, order))
-        return self.frontend.traced_type(self, self._build(meaning, spec.dtype, spec.dtype), spec)
+        return self._stand_in(self, self._build(meaning, spec.dtype, spec.dtype), spec)
 
     def adopt(self, value: Any) -> Any:
         """An operand as tracing needs it. A 0-d array that the function made itself becomes a constant."""
@@ -85,7 +86,7 @@ class Tracer:
             raise Refusal(*CLOSED_OVER)
         self.literal_arrays.append(weakref.ref(value))  # if it outlives the trace, it was closed over after all
         node = self._number(value.item(), checked_dtype(view.dtype))
-        return self.frontend.traced_type(self, node, Spec(view.dtype, (), ()))
+        return self._stand_in(self, node, Spec(view.dtype, (), ()))
 
     def view(self, root: int, shape: views.Shape, view: View) -> int:
         """A view of a computed value is the same computation on views of the inputs."""

@@ -15,7 +15,7 @@ from kgauge.fusion.plan import FuseOptions, Plan
 from kgauge.runtime import observer
 from kgauge.runtime.arrays.view import ArrayView
 from kgauge.runtime.device import DeviceInfo
-from kgauge.runtime.selection import platform_on
+from kgauge.runtime.registry import platform_on
 
 Runner = Callable[[list[int], Sequence[Any]], Any]
 """Takes each argument's address and the arguments themselves. Arrays given as `out=` come last in both."""

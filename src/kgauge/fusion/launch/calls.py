@@ -3,17 +3,34 @@
 import enum
 import importlib
 import sys
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from kgauge.errors import FuseError, InputError
 from kgauge.fusion.frontends.frontend import Frontend
 from kgauge.fusion.frontends.symbols import is_number
-from kgauge.runtime import plugins
-from kgauge.runtime.arrays.libraries import library_of
+from kgauge.fusion.launch.binding import Binding, Runner
+from kgauge.runtime.arrays.libraries import NATIVE, library_of
 
 Form = tuple[tuple[str, ...], int]
 """How flat arguments end: the names of those given by keyword, and then the number of outs."""
+
+
+class CallingFrontend(Frontend):
+    """What a library adds to the call of a binding."""
+
+    def runner(self, binding: Binding, args: Sequence[Any]) -> Runner:
+        """`binding.run`, with whatever the library adds to a call, such as autograd."""
+        return binding.run
+
+    def shortcut(self, binding: Binding, args: Sequence[Any]) -> Callable[[Sequence[Any]], Any] | None:
+        """A quicker way to make the same call again. Given arguments that differ in any way, it returns None."""
+        return None
+
+
+by_handle: "weakref.WeakValueDictionary[str, Any]" = weakref.WeakValueDictionary()
+"""Every `Fused`, by the name that a compiled graph knows it by."""
 
 
 def flatten(args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> tuple[tuple[Any, ...], Form]:
@@ -48,22 +65,27 @@ def preload() -> None:
     """
     for name in {"torch", "cupy"} & sys.modules.keys():
         if sys.modules[name] is not None:
-            plugins.load(f"frontend.{name}")
+            _frontend_named(name)
             importlib.import_module("cuda.bindings.driver")
             importlib.import_module("kgauge.runtime.cuda.platform")
 
 
-def frontend_of(args: Sequence[Any]) -> Frontend:
+def _frontend_named(name: str) -> CallingFrontend:
+    frontend: CallingFrontend = importlib.import_module(f"kgauge.fusion.launch.{name}").FRONTEND
+    return frontend
+
+
+def frontend_of(args: Sequence[Any]) -> CallingFrontend:
     names = sorted({library.name for arg in args if is_array(arg) and (library := library_of(arg))})
     if not names:
         raise InputError("A fused function needs a torch, CuPy or NumPy array among its arguments.")
     if len(names) > 1:
         raise InputError(f"The arrays come from different libraries: {' and '.join(names)}. Convert them to one.")
-    if not plugins.exists(f"frontend.{names[0]}"):
+    if names[0] not in NATIVE:
         raise InputError(
             "fuse takes torch, CuPy and NumPy arrays. Convert others with from_dlpack, which makes no copy."
         )
-    frontend: Frontend = plugins.load(f"frontend.{names[0]}")
+    frontend = _frontend_named(names[0])
     for position, arg in enumerate(args):
         if is_array(arg):
             frontend.check_argument(arg)

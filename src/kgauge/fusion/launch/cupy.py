@@ -1,11 +1,12 @@
 """`fuse` on CuPy arrays."""
 
 import contextlib
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import cupy
 
+from kgauge.compat.cupy import fusing
 from kgauge.fusion.frontends.frontend import Refusal, Spec, plain_key
 from kgauge.fusion.frontends.numpy.traced import TracedArray, apply
 from kgauge.fusion.frontends.traced import NOT_POINTWISE
@@ -20,7 +21,7 @@ class _History:
     def call_ufunc(self, ufunc: Any, *args: Any, **kwargs: Any) -> Any:
         traced = next((x for x in args if isinstance(x, TracedArray)), None)
         if traced is None:
-            with _fusing(None):
+            with fusing(None):
                 return ufunc(*args, **kwargs)
         plain = {
             "cupy_round": cupy.round,
@@ -37,17 +38,6 @@ class _History:
         raise Refusal(f"the reduction {kernel.name.removeprefix('cupy_')}", NOT_POINTWISE)
 
 
-@contextlib.contextmanager
-def _fusing(history: _History | None) -> Iterator[None]:
-    state = vars(cupy._core._fusion_thread_local.thread_local)
-    before = state.get("history"), state.get("is_new_fusing", False)
-    state.update(history=history, is_new_fusing=history is not None)
-    try:
-        yield
-    finally:
-        state.update(history=before[0], is_new_fusing=before[1])
-
-
 class CupyFrontend(ArrayFrontend):
     library = LIBRARY
     array_type = cupy.ndarray
@@ -57,12 +47,12 @@ class CupyFrontend(ArrayFrontend):
         return self.library.allocate((0,), (1,), spec.dtype, device)
 
     def tracing(self) -> contextlib.AbstractContextManager[Any]:
-        return _fusing(_History())
+        return fusing(_History())
 
     def run_on_samples(
         self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], device: int
     ) -> Any:
-        with _fusing(None):
+        with fusing(None):
             return function(*args, **kwargs)
 
     def describe(self, result: Any) -> Spec:

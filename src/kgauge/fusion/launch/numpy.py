@@ -3,24 +3,22 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from kgauge.errors import InputError
-from kgauge.fusion.frontends.frontend import Frontend, Spec, plain_key
+from kgauge.fusion.frontends.frontend import Spec, plain_key
 from kgauge.fusion.frontends.numpy.traced import TracedArray
 from kgauge.fusion.ir.graph import CastRule
-from kgauge.runtime import plugins
+from kgauge.fusion.launch.binding import Binding, Runner
+from kgauge.fusion.launch.calls import CallingFrontend
 from kgauge.runtime.arrays.host_copy import to_numpy_dtype
-from kgauge.runtime.arrays.numpy import elements_spanned
+from kgauge.runtime.arrays.numpy import LIBRARY, elements_spanned
 from kgauge.runtime.dtypes import DType
 
-if TYPE_CHECKING:
-    from kgauge.fusion.launch.binding import Binding, Runner
 
-
-class ArrayFrontend(Frontend):
+class ArrayFrontend(CallingFrontend):
     traced_type = TracedArray
     array_type: type
 
@@ -44,7 +42,7 @@ class ArrayFrontend(Frontend):
 
 
 class NumpyFrontend(ArrayFrontend):
-    library = plugins.load("library.numpy")
+    library = LIBRARY
     array_type = np.ndarray
 
     def sample(self, spec: Spec, device: int) -> Any:
@@ -66,7 +64,7 @@ class NumpyFrontend(ArrayFrontend):
     def pointer_of(self, array: Any) -> int:
         return int(array.__array_interface__["data"][0])
 
-    def runner(self, binding: "Binding", args: Sequence[Any]) -> "Runner":
+    def runner(self, binding: Binding, args: Sequence[Any]) -> Runner:
         run, recording = binding.run, binding.recording
         if binding.outs or all(result.spec.shape for result in recording.results):
             return run

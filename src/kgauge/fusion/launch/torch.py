@@ -7,29 +7,28 @@ from typing import Any
 
 import torch
 from torch.autograd import forward_ad
-from torch.utils._pytree import tree_map_only
 
+from kgauge.compat import torch as compat
 from kgauge.errors import FuseError, InputError
-from kgauge.fusion.frontends.frontend import Frontend, Spec, plain_key
+from kgauge.fusion.frontends.frontend import Spec, plain_key
 from kgauge.fusion.frontends.torch.traced import TracedTensor, sample_device
 from kgauge.fusion.ir.graph import CastRule
 from kgauge.fusion.launch.binding import Binding, Runner
+from kgauge.fusion.launch.calls import CallingFrontend
 from kgauge.runtime import observer
+from kgauge.runtime.arrays.nested import mapped
 from kgauge.runtime.arrays.numpy import elements_spanned
 from kgauge.runtime.arrays.torch import LIBRARY, to_torch_dtype, torch_device
-from kgauge.runtime.arrays.view import HOST
+from kgauge.runtime.device import HOST
 from kgauge.runtime.dtypes import DType
 
 _Tensor, _Parameter = torch.Tensor, torch.nn.Parameter
-_any_autocast, _grad_enabled, _default_dtype = (
-    torch._C._is_any_autocast_enabled,
-    torch.is_grad_enabled,
-    torch.get_default_dtype,
-)
+_any_autocast, _dual_level = compat.autocast_reader(), compat.dual_level_reader()
+_grad_enabled, _default_dtype = torch.is_grad_enabled, torch.get_default_dtype
 
 
 def _signature(args: Sequence[Any]) -> tuple[Hashable, list[int]]:
-    key: list[Any] = [_any_autocast() and FRONTEND.autocast(), _default_dtype(), forward_ad._current_level]
+    key: list[Any] = [_any_autocast() and FRONTEND.autocast(), _default_dtype(), _dual_level()]
     pointers = []
     for x in args:
         kind = type(x)
@@ -50,7 +49,7 @@ def _signature(args: Sequence[Any]) -> tuple[Hashable, list[int]]:
     return tuple(key), pointers
 
 
-class TorchFrontend(Frontend):
+class TorchFrontend(CallingFrontend):
     library = LIBRARY
     traced_type = TracedTensor
     signature = staticmethod(_signature)
@@ -71,7 +70,7 @@ class TorchFrontend(Frontend):
             if device == HOST:
                 raise
         # torch's GPU kernels take a few dtypes that its CPU kernels do not.
-        args, kwargs = tree_map_only(_Tensor, lambda x: x.to(torch_device(device)), (args, kwargs))
+        args, kwargs = mapped((args, kwargs), lambda x: x.to(torch_device(device)) if isinstance(x, _Tensor) else x)
         return function(*args, **kwargs)
 
     def autocast(self) -> tuple[Any, ...]:
@@ -98,8 +97,7 @@ class TorchFrontend(Frontend):
 
     def allocator(self, spec: Spec, device: int) -> Callable[[], Any]:
         dtype = to_torch_dtype(spec.dtype)
-        # What Inductor's wrappers call. It skips the dispatcher, and can only allocate on the current device.
-        direct = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+        direct = compat.direct_allocator()
         if direct and device != HOST and torch.cuda.device_count() == 1:
             return functools.partial(direct, spec.shape, spec.strides, dtype)
         return functools.partial(
@@ -107,7 +105,7 @@ class TorchFrontend(Frontend):
         )
 
     def stream_getter(self, device: int) -> Callable[[], int]:
-        return int if device == HOST else functools.partial(torch._C._cuda_getCurrentRawStream, device)
+        return int if device == HOST else functools.partial(compat.stream_reader(), device)
 
     def runner(self, binding: Binding, args: Sequence[Any]) -> Runner:
         if torch.jit.is_tracing():
@@ -124,17 +122,14 @@ class TorchFrontend(Frontend):
             from kgauge.fusion.launch.autograd import Differentiable
 
             run = Differentiable(binding, wanted).run
-        return functools.partial(_run_unless_dual, run) if forward_ad._current_level >= 0 else run
+        return functools.partial(_run_unless_dual, run) if _dual_level() >= 0 else run
 
     def shortcut(self, binding: Binding, args: Sequence[Any]) -> Callable[[Sequence[Any]], Any] | None:
         launch, count, dtype, pointer_of = binding.plain_launch(), len(args), _default_dtype(), self.pointer_of
         if not launch or _any_autocast() or any(x.requires_grad or x.data_ptr() & 15 for x in args):
             return None
-        # Dynamo's own check of types, shapes, strides, dtypes, devices and flags, in one call to C++.
-        sizes, strides = [list(x.shape) for x in args], [list(x.stride()) for x in args]
-        alike = torch._C._dynamo.guards.TensorGuards(
-            *args, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
-        ).check
+        if not (alike := compat.likeness_check(args)):
+            return None
         allocate, stream = (
             self.allocator(binding.recording.results[0].spec, binding.device),
             self.stream_getter(binding.device),
@@ -143,7 +138,7 @@ class TorchFrontend(Frontend):
         def call(args: Sequence[Any]) -> Any:
             if len(args) != count or not alike(*args) or _default_dtype() is not dtype or _any_autocast():
                 return None
-            if observer.current is not None or forward_ad._current_level >= 0:
+            if observer.current is not None or _dual_level() >= 0:
                 return None
             pointers = []
             for x in args:

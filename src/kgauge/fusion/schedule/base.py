@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 from kgauge.fusion.ir.layout import Layout
 from kgauge.runtime.device import DeviceInfo
 from kgauge.runtime.platform import Dim3
-from kgauge.runtime.tensor_maps import TensorMapSpec
+from kgauge.runtime.tma import TensorMapSpec
 
 MAX_STAGED = 16  # more would not leave room for their tensor maps among a kernel's 4 KB of parameters
 BARRIER_BYTES = 8

@@ -9,7 +9,7 @@ from kgauge.fusion.ir.layout import Layout, Operand
 from kgauge.fusion.schedule import base
 from kgauge.fusion.schedule.base import Divisor, Ineligible, KernelShape, Knobs
 from kgauge.runtime.device import DeviceInfo
-from kgauge.runtime.tensor_maps import GLOBAL_ALIGNMENT, MAX_BOX_EXTENT, TensorMapSpec
+from kgauge.runtime.tma import GLOBAL_ALIGNMENT, MAX_BOX_EXTENT, TensorMapSpec
 
 _PREFERRED_INNER = 512
 _MAX_COORDINATE = 2**31 - 1

@@ -96,7 +96,7 @@ class Harness:
 
     def __init__(self, platform: Platform) -> None:
         self.platform = platform
-        self.on_gpu = platform.name == "cuda"  # a launch on sim has finished when it returns, and sim has no L2
+        self.on_gpu = not platform.simulated  # a launch on sim has finished when it returns, and sim has no L2
         self.throttled_by: set[str] = set()  # during the last batch
         self._timers: dict[str, Timer] = {}
 

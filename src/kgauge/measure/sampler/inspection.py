@@ -25,7 +25,7 @@ def run_untimed(job: Job, platform: Platform) -> Any:
 
 def inspect(job: Job, platform: Platform, stream: int) -> Circumstances:
     """Call once more, under CUPTI where that is possible."""
-    if platform.name == "sim":
+    if platform.simulated:
         run_untimed(job, platform)
         return Circumstances()
     if job.setup:

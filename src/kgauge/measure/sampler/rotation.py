@@ -1,13 +1,12 @@
 """Copies of a call's arguments, so that back-to-back launches find none of their data in L2."""
 
-import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from kgauge.errors import InputError
-from kgauge.measure.work import visible_arrays
 from kgauge.runtime.arrays.libraries import library_of, view_of
+from kgauge.runtime.arrays.nested import arrays_in, mapped
 from kgauge.runtime.arrays.view import is_jax
 from kgauge.runtime.platform import Platform
 
@@ -42,7 +41,7 @@ class Copies:
 
     def arrays(self, value: Any) -> list[Any]:
         """The distinct arrays of this device in `value`."""
-        found = {id(array): array for array in visible_arrays(value)}.values()
+        found = {id(array): array for array in arrays_in(value)}.values()
         return [array for array in found if view_of(array).device == self._platform.device]
 
     def nbytes(self, value: Any) -> int:
@@ -74,14 +73,7 @@ class Copies:
         return work
 
     def _swapped(self, value: Any, index: int) -> Any:
-        if isinstance(value, dict):
-            swapped = copy.copy(value)
-            swapped.update({key: self._swapped(item, index) for key, item in value.items()})
-            return swapped
-        if isinstance(value, tuple | list):
-            items = [self._swapped(item, index) for item in value]
-            return getattr(value, "_make", type(value))(items)
-        return self._copies[id(value)][index] if id(value) in self._copies else value
+        return mapped(value, lambda x: self._copies[id(x)][index] if id(x) in self._copies else x, keep_types=True)
 
     def _clone(self, array: Any) -> Any:
         """The same values, strides and misalignment, since each can decide which kernel runs."""

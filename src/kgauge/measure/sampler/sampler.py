@@ -17,8 +17,9 @@ from kgauge.measure.sampler.rotation import Copies, plan_ring
 from kgauge.measure.sampler.series import Series
 from kgauge.measure.timers.brackets import SLOTS
 from kgauge.measure.timers.choice import TimerChoice, announced, choose_timer
-from kgauge.measure.work import bind, cannot_capture, capturing_libraries, dispatches_later, settle, visible_arrays
+from kgauge.measure.work import bind, cannot_capture, capturing_libraries, dispatches_later, settle
 from kgauge.runtime.arrays.libraries import ArrayLibrary, current_stream, view_of
+from kgauge.runtime.arrays.nested import arrays_in
 from kgauge.runtime.nvml import monitor_of
 from kgauge.runtime.platform import Platform
 from kgauge.runtime.selection import default_platform
@@ -32,13 +33,13 @@ class Sampler:
     """`arrays` is anything that holds the work's arrays. They choose the device and the stream."""
 
     def __init__(self, options: Options, arrays: Any = (), platform: Platform | None = None) -> None:
-        found = visible_arrays(arrays)
+        found = arrays_in(arrays)
         self.options = options
         self.platform = platform or default_platform(found)
         self.stream = current_stream(self.platform.device, found)
         if self.platform.is_capturing(self.stream):
             raise MeasureError("Nothing can be timed while a graph is being captured. Measure before the capture.")
-        self._choice = choose_timer(options.timer, self.platform.name)
+        self._choice = choose_timer(options.timer, self.platform)
         self._copies = Copies(self.platform, self.stream)
         self._entries: list[Series] = []
         self._shuffle = random.Random(0).shuffle
@@ -70,7 +71,7 @@ class Sampler:
             raise InputError('cache="rotate" copies the arrays in args, and there are none on the device. Pass them.')
         with borrow_harness(self.platform) as harness:
             result = run_untimed(job, self.platform)
-            arrays = visible_arrays((args, kwargs, result))
+            arrays = arrays_in((args, kwargs, result))
             libraries = capturing_libraries(self.platform, arrays)
             dtypes = (view_of(array).dtype for array in arrays)
             float_bits = {8 * dtype.itemsize for dtype in dtypes if dtype.kind == "f"}
@@ -130,7 +131,7 @@ class Sampler:
         self, entry: Series, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], call_bytes: int
     ) -> None:
         job, info = entry.job, self.platform.info
-        max_calls = _SIM_COPIES if self.platform.name == "sim" else _QUEUE_LAUNCHES // (entry.seen.launches or 2)
+        max_calls = _SIM_COPIES if self.platform.simulated else _QUEUE_LAUNCHES // (entry.seen.launches or 2)
         max_calls = min(max_calls, self._copies.affordable((args, kwargs)))
         ring = plan_ring(call_bytes, info.l2_bytes, call_bytes / info.peak_bytes_per_s * 1e6, max_calls)
         job.work, job.flush = self._copies.rotating(fn, args, kwargs, ring), not ring.exceeds_l2

@@ -11,7 +11,6 @@ from kgauge.measure.sampler.peaks import peak_flops_per_s
 from kgauge.measure.sampler.warnings import Circumstances, warnings_for
 from kgauge.measure.timers.choice import TimerChoice
 from kgauge.runtime.arrays.libraries import ArrayLibrary
-from kgauge.runtime.cuda.platform import CudaPlatform
 from kgauge.runtime.platform import Platform
 
 
@@ -75,7 +74,7 @@ class Series:
             device=platform.description,
             nbytes=None if options.nbytes is None else float(options.nbytes),
             flops=None if options.flops is None else float(options.flops),
-            peak_bytes_per_s=platform.info.peak_bytes_per_s if platform.name == "cuda" else None,
+            peak_bytes_per_s=None if platform.simulated else platform.info.peak_bytes_per_s,
             peak_flops_per_s=None if options.flops is None else self._peak_flops_per_s(platform),
             span_us=per_call([reading.span_us for reading in readings]),
             busy_us=per_call([reading.busy_us for reading in readings]),
@@ -85,7 +84,7 @@ class Series:
         return dataclasses.replace(result, warnings=tuple(warnings_for(result, seen)))
 
     def _peak_flops_per_s(self, platform: Platform) -> float | None:
-        if not isinstance(platform, CudaPlatform):
+        if platform.simulated:
             return None
-        info, clock_hz = platform.info, 1e3 * platform.attribute("CLOCK_RATE")
-        return peak_flops_per_s(info.compute_capability, info.sm_count, clock_hz, self.float_bits)
+        info = platform.info
+        return peak_flops_per_s(info.compute_capability, info.sm_count, platform.clock_hz, self.float_bits)

@@ -93,7 +93,7 @@ class GlobalTimer(Timer):
         super().__init__(platform)
         self._stamp, self._words = kernels_on(platform).stamp, Words(platform, 2 * SLOTS)
         # Right behind the stamp, a dependent launch would skip over 1 µs of the bias. An event, never read, parts them.
-        self._fence = Event(platform) if platform.name == "cuda" else None
+        self._fence = None if platform.simulated else Event(platform)
 
     def start(self, slot: int, stream: int) -> None:
         self._stamp(stream, self._words.address(2 * slot))

@@ -14,9 +14,8 @@ from numpy.typing import NDArray
 from kgauge.errors import InputError
 from kgauge.measure.timers.kernels import WORD_BYTES, MappedWords, Words, kernels_on, map_words
 from kgauge.runtime.arrays.libraries import current_stream, view_of
-from kgauge.runtime.cuda.platform import CudaPlatform
 from kgauge.runtime.platform import Platform
-from kgauge.runtime.selection import platform_on
+from kgauge.runtime.registry import platform_on
 
 Times = TypeVar("Times", int, NDArray[np.int64])
 _PINGS, _LAUNCHES = 32, 8
@@ -82,12 +81,8 @@ class _ClockReader:
     def __init__(self, platform: Platform) -> None:
         self._platform, self._kernels, self._lock = platform, kernels_on(platform), threading.Lock()
         self._step_ns = self._kernels.clock_step_ns
-        self._slot, self._stream = Words(platform, 1), 0
-        self._shared: MappedWords | None = None
-        if isinstance(platform, CudaPlatform):
-            flags = platform.api.CUstream_flags.CU_STREAM_NON_BLOCKING
-            self._stream = int(platform.context.call("create a stream", platform.api.cuStreamCreate, flags))
-            self._shared = map_words(platform, _PONG_SLOT + _PINGS)
+        self._slot, self._stream = Words(platform, 1), platform.new_stream()
+        self._shared = map_words(platform, _PONG_SLOT + _PINGS) if self._stream else None
 
     def read(self) -> ClockPoint:
         with self._lock:

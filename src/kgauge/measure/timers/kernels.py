@@ -52,7 +52,7 @@ class Kernels:
 
     @functools.cached_property
     def clock_step_ns(self) -> int:
-        if self.platform.name == "sim":
+        if self.platform.simulated:
             return 1
         slot = Words(self.platform, 1)
         self.step(0, slot.address(0))
@@ -95,7 +95,7 @@ class MappedWords:
 
 def map_words(platform: Platform, count: int) -> MappedWords | None:
     """None where host memory cannot be mapped. Under confidential compute the GPU sees it only through copies."""
-    if platform.name == "cuda" and nvml.confidential_compute():
+    if not platform.simulated and nvml.confidential_compute():
         return None
     try:
         return MappedWords(platform.allocate_mapped(WORD_BYTES * count))

@@ -9,7 +9,8 @@ import cupy
 
 from kgauge.runtime.arrays.host_copy import to_numpy_dtype
 from kgauge.runtime.arrays.numpy import elements_spanned, from_numpy_dtype
-from kgauge.runtime.arrays.view import HOST, ArrayView, element_strides
+from kgauge.runtime.arrays.view import ArrayView, element_strides
+from kgauge.runtime.device import HOST
 from kgauge.runtime.dtypes import DType
 from kgauge.runtime.platform import CapturedGraph, Platform
 

@@ -5,9 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 from kgauge.errors import InputError, UnsupportedError
-from kgauge.runtime.arrays.view import HOST, ArrayView, contiguous_strides, is_jax
+from kgauge.runtime.arrays.view import ArrayView, contiguous_strides, is_jax
+from kgauge.runtime.device import HOST
 from kgauge.runtime.dtypes import DType, dtype_named
 from kgauge.runtime.platform import CapturedGraph, Platform
+from kgauge.runtime.registry import platform_on
 
 # How both protocols spell "do not order" and the default stream.
 _UNORDERED, _LEGACY_STREAM = -1, 1
@@ -58,8 +60,6 @@ class ForeignLibrary:
         raise UnsupportedError("This library queues work on a stream of its own, which kgauge cannot capture.")
 
     def synchronize(self, value: Any) -> None:
-        from kgauge.runtime.selection import platform_on
-
         if is_jax(value):  # JAX may not even have queued the work yet
             value.block_until_ready()
         else:

@@ -7,7 +7,7 @@ import numpy as np
 
 from kgauge.runtime.arrays.libraries import library_of, view_of
 from kgauge.runtime.dtypes import DType
-from kgauge.runtime.selection import platform_on
+from kgauge.runtime.registry import platform_on
 
 
 @functools.cache

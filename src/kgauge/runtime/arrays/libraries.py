@@ -2,17 +2,18 @@
 
 import contextlib
 import functools
+import importlib
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any, Protocol
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol
 
 from kgauge.errors import InputError
-from kgauge.runtime import plugins
-from kgauge.runtime.arrays.view import HOST, ArrayView
+from kgauge.runtime.arrays.view import ArrayView
+from kgauge.runtime.device import HOST
 from kgauge.runtime.dtypes import DType
+from kgauge.runtime.platform import CapturedGraph, Platform
 
-if TYPE_CHECKING:
-    from kgauge.runtime.platform import CapturedGraph, Platform
+NATIVE = ("torch", "cupy", "numpy")
 
 
 class ArrayLibrary(Protocol):
@@ -36,7 +37,7 @@ class ArrayLibrary(Protocol):
     def use_stream(self, stream: int, device: int) -> contextlib.AbstractContextManager[Any]:
         """Make `stream` the library's current one."""
 
-    def capture(self, work: Callable[[], Any], platform: "Platform") -> "CapturedGraph":
+    def capture(self, work: Callable[[], Any], platform: Platform) -> CapturedGraph:
         """Record `work` into a graph, on a side stream. The graph keeps what `work` allocates alive."""
 
     def synchronize(self, value: Any) -> None:
@@ -50,14 +51,16 @@ def library_of(value: Any) -> ArrayLibrary | None:
 
 @functools.lru_cache(maxsize=256)
 def _library_of_type(kind: type) -> ArrayLibrary | None:
-    for base in kind.__mro__:
-        name = "library." + str(base.__module__).partition(".")[0]
-        if plugins.exists(name):
-            library: ArrayLibrary = plugins.load(name)
-            return library if library.owns(kind) else None
-    from kgauge.runtime.arrays.dlpack import LIBRARY
+    packages = (str(base.__module__).partition(".")[0] for base in kind.__mro__)
+    library = library_named(next((name for name in packages if name in NATIVE), "dlpack"))
+    return library if library.owns(kind) else None
 
-    return LIBRARY if LIBRARY.owns(kind) else None
+
+@functools.cache
+def library_named(name: str) -> ArrayLibrary:
+    """Each adapter imports its library, so it is loaded when the first of its arrays is seen."""
+    library: ArrayLibrary = importlib.import_module(f"kgauge.runtime.arrays.{name}").LIBRARY
+    return library
 
 
 def is_native(array: Any) -> bool:
@@ -74,21 +77,10 @@ def view_of(array: Any, stream: int | None = None) -> ArrayView:
     return library.view(array, stream)
 
 
-def arrays_in(value: Any) -> Iterator[Any]:
-    """The arrays in `value`, looking inside tuples, lists and dicts."""
-    if isinstance(value, dict):
-        value = list(value.values())
-    if isinstance(value, tuple | list):
-        for item in value:
-            yield from arrays_in(item)
-    elif library_of(value) is not None:
-        yield value
-
-
 def gpu_libraries(arrays: Iterable[Any] = ()) -> list[ArrayLibrary]:
     """The libraries that may queue GPU work: those of `arrays` first, then the others that are imported."""
     found = [library_of(array) for array in arrays]
-    found += [plugins.load(f"library.{name}") for name in ("torch", "cupy") if name in sys.modules]
+    found += [library_named(name) for name in ("torch", "cupy") if name in sys.modules]
     return [library for library in dict.fromkeys(found) if library is not None]
 
 

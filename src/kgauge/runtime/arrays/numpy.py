@@ -9,7 +9,8 @@ import numpy as np
 
 from kgauge.errors import InputError
 from kgauge.runtime.arrays.host_copy import to_numpy_dtype
-from kgauge.runtime.arrays.view import HOST, ArrayView, element_strides
+from kgauge.runtime.arrays.view import ArrayView, element_strides
+from kgauge.runtime.device import HOST
 from kgauge.runtime.dtypes import DType, dtype_named
 from kgauge.runtime.platform import CapturedGraph, Platform
 

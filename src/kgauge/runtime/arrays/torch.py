@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 
+from kgauge.compat import torch as compat
 from kgauge.errors import InputError
-from kgauge.runtime.arrays.view import HOST, ArrayView
+from kgauge.runtime.arrays.view import ArrayView
+from kgauge.runtime.device import HOST
 from kgauge.runtime.dtypes import DType, dtype_named
 from kgauge.runtime.platform import CapturedGraph, Platform
 
@@ -53,7 +55,7 @@ class TorchLibrary:
     def current_stream(self, device: int) -> int | None:
         if device == HOST or not torch.cuda.is_initialized():
             return None
-        return int(torch._C._cuda_getCurrentRawStream(device))
+        return int(compat.stream_reader()(device))
 
     def use_stream(self, stream: int, device: int) -> contextlib.AbstractContextManager[Any]:
         if device == HOST or not torch.cuda.is_available():
@@ -99,7 +101,7 @@ class _TorchGraph:
             self._graph.capture_end()
 
     def launch(self, stream: int) -> None:
-        if stream == torch._C._cuda_getCurrentRawStream(self._device):
+        if stream == compat.stream_reader()(self._device):
             self._graph.replay()
         else:
             with LIBRARY.use_stream(stream, self._device):

@@ -5,10 +5,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from kgauge.errors import InputError
+from kgauge.runtime.device import HOST
 from kgauge.runtime.dtypes import DType
-
-HOST = -1
-"""The `device` of an array in host memory. Any other value is a CUDA device's ordinal."""
 
 
 def is_jax(value: Any) -> bool:

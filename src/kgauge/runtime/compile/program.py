@@ -40,6 +40,7 @@ _PRE_INCLUDE_OPTION = re.compile(r"(?:-include|--pre-include)[= ]\s*(.+)")
 class Includes(NamedTuple):
     digest: str  # changes when any included file does
     needs_toolkit: bool  # some header is in none of the program's directories
+    texts: tuple[str, ...]  # the source, and the user's own headers
 
 
 @functools.cache
@@ -52,17 +53,22 @@ def _own_headers_digest() -> bytes:
     return digest.digest()
 
 
-def scan_includes(program: Program) -> Includes:
-    """Follow `#include` lines through the program's directories, whatever conditions surround them."""
+def scan_includes(program: Program, own_headers: bytes | None = None) -> Includes:
+    """Follow `#include` lines through the program's directories, whatever conditions surround them.
+
+    `own_headers` stands for kgauge's headers in the digest, in place of their text.
+    """
     directories = [Path(path) for path in program.search_path()]
     forced = [match[1] for option in program.options if (match := _PRE_INCLUDE_OPTION.fullmatch(option))]
     pending = [(program.source + "".join(f'\n#include "{name}"' for name in forced), Path())]
     digest, seen, missing, computed = hashlib.sha256(), set(), False, False
+    texts = []
     while pending:
         text, folder = pending.pop()
+        texts.append(text)
         for name, macro in _INCLUDE.findall(text):
             if name.startswith("kgauge/"):  # these include only one another
-                digest.update(_own_headers_digest())
+                digest.update(own_headers or _own_headers_digest())
                 continue
             computed |= bool(macro)
             path = next((d / name for d in (folder, *directories) if name and (d / name).is_file()), None)
@@ -75,4 +81,4 @@ def scan_includes(program: Program) -> Includes:
     if computed:  # `#include MACRO` can name any file
         for path in sorted(path for d in directories for path in d.rglob("*") if path.is_file()):
             digest.update(f"{path}:{path.stat().st_mtime_ns}:{path.stat().st_size}".encode())
-    return Includes(digest.hexdigest(), missing)
+    return Includes(digest.hexdigest(), missing, tuple(texts))

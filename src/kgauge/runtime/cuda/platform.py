@@ -18,7 +18,7 @@ from kgauge.runtime.cuda.function import CudaFunction
 from kgauge.runtime.cuda.graph import CudaGraph
 from kgauge.runtime.device import DeviceInfo
 from kgauge.runtime.platform import Buffer, CapturedGraph, Function, Platform
-from kgauge.runtime.tensor_maps import TENSOR_MAP_BYTES, TensorMapSpec
+from kgauge.runtime.tma import TENSOR_MAP_BYTES, TensorMapSpec
 
 # TMA only moves bits, so the unsigned CUtensorMapDataType of each size serves every dtype.
 _TENSOR_MAP_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}
@@ -27,7 +27,7 @@ _HOST_ALLOC_PORTABLE_MAPPED = 3
 
 
 class CudaPlatform(Platform):
-    name = "cuda"
+    name, simulated = "cuda", False
 
     def __init__(self, device: int) -> None:
         self.api = driver.api()
@@ -42,6 +42,8 @@ class CudaPlatform(Platform):
             self.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
             2 * 1e3 * self.attribute("MEMORY_CLOCK_RATE") * self.attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8,
         )
+        self.clock_hz = 1e3 * self.attribute("CLOCK_RATE")
+        self.bus_id = (self.api.cuDeviceGetPCIBusId(32, device)[1] or b"").partition(b"\0")[0]
         self._functions: dict[str, CudaFunction] = {}
 
     def attribute(self, name: str) -> int:
@@ -120,6 +122,13 @@ class CudaPlatform(Platform):
                 driver.check(api.cuStreamWaitEvent(then, event, 0), "order two streams")
             finally:
                 api.cuEventDestroy(event)
+
+    def new_stream(self) -> int:
+        flags = self.api.CUstream_flags.CU_STREAM_NON_BLOCKING
+        return int(self.context.call("create a stream", self.api.cuStreamCreate, flags))
+
+    def beside_capture(self) -> contextlib.AbstractContextManager[None]:
+        return self.context.beside_capture()
 
     def is_capturing(self, stream: int) -> bool:
         with self.context.active():

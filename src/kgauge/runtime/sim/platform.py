@@ -11,15 +11,14 @@ from typing import Any
 import numpy as np
 
 from kgauge.errors import DeviceError, OutOfMemoryError, UnsupportedError
-from kgauge.runtime.arrays.view import HOST
 from kgauge.runtime.compile import native
 from kgauge.runtime.compile.cache import Artifact
 from kgauge.runtime.compile.program import Program
 from kgauge.runtime.compile.signature import parse_signature
-from kgauge.runtime.device import H100
+from kgauge.runtime.device import H100, HOST
 from kgauge.runtime.platform import Buffer, CapturedGraph, Function, LaunchConfig, Platform
 from kgauge.runtime.sim import compiler
-from kgauge.runtime.tensor_maps import TensorMapSpec
+from kgauge.runtime.tma import TensorMapSpec
 
 _TENSOR_MAP = struct.Struct("<8s8Q56x")  # KgSimTensorMap
 _MAX_PARAMETERS = 32764  # a kernel's parameters have at most this many bytes
@@ -75,7 +74,7 @@ class SimFunction(Function):
 
 
 class SimPlatform(Platform):
-    name = "sim"
+    name, simulated = "sim", True
     device = HOST
     info = H100
 

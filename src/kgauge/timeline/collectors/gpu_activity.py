@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from kgauge.compat import jax
 from kgauge.cupti import activity
 from kgauge.cupti.activity_rows import CALL, KERNEL, Activity
 from kgauge.errors import CuptiError
@@ -15,9 +16,11 @@ from kgauge.measure.timers.clock_sync import ClockMap
 from kgauge.measure.timers.kernels import Words, kernels_on
 from kgauge.runtime.cuda import driver
 from kgauge.runtime.platform import Platform
-from kgauge.runtime.selection import platform_on
+from kgauge.runtime.registry import platform_on
+from kgauge.timeline.collectors.base import Clocks, Collector
+from kgauge.timeline.recorded import Recorded
 from kgauge.timeline.scopes.arena import own_stream
-from kgauge.timeline.zones import Span
+from kgauge.timeline.zones import Span, ZoneLog
 
 STAMP_KERNEL, STAMPS = "kg_timer_stamp", 5
 
@@ -25,8 +28,7 @@ STAMP_KERNEL, STAMPS = "kg_timer_stamp", 5
 def wait_for_gpus() -> None:
     """Wait until all that the program has asked of any GPU is done."""
     # JAX queues from threads of its own, so its work may not have reached a stream yet.
-    bridge = sys.modules.get("jax._src.xla_bridge")
-    if bridge is not None and getattr(bridge, "backends_are_initialized", lambda: True)():
+    if jax.is_started():
         for array in sys.modules["jax"].live_arrays():
             with contextlib.suppress(RuntimeError):  # a donated array, or an error that is the program's to see
                 array.block_until_ready()
@@ -36,25 +38,49 @@ def wait_for_gpus() -> None:
             platform_on(device).synchronize()
 
 
-class ActivityRecorder:
+class ActivityCollector(Collector):
     """CUPTI's records between two bursts of stamp kernels, which tie its clock to the GPU's own."""
 
-    def __init__(self, platform: Platform) -> None:
-        self._platform, self._stamp = platform, kernels_on(platform).stamp
+    def __init__(self, platform: Platform, zones: ZoneLog) -> None:
+        self._platform, self._zones, self._kernels = platform, zones, kernels_on(platform)
         self._stamps = Words(platform, 2 * STAMPS)
-        self._held = contextlib.ExitStack()
-        self._recording = self._held.enter_context(activity.record("kg.trace", transfers=True, calls=True))
-        self.stamps_ns = np.empty(0, np.int64)
+        self._found: Activity | None = None
+        with contextlib.ExitStack() as held:
+            self._recording = held.enter_context(activity.record("kg.trace", transfers=True, calls=True))
+            self._stamp(closing=False)
+            self._held = held.pop_all()
 
-    def stamp(self, *, closing: bool) -> None:
+    def _stamp(self, *, closing: bool) -> None:
         stream = own_stream(self._platform)
         for slot in range(STAMPS):
-            self._stamp(stream, self._stamps.address(closing * STAMPS + slot))
-        self.stamps_ns = self._stamps.read((1 + closing) * STAMPS, stream)
+            self._kernels.stamp(stream, self._stamps.address(closing * STAMPS + slot))
+        self._stamps_ns = self._stamps.read((1 + closing) * STAMPS, stream)
 
-    def close(self) -> Activity:
-        self._held.close()
-        return self._recording.activity
+    def close(self) -> None:
+        try:
+            with self._zones.own_work("read the clocks"):
+                self._stamp(closing=True)
+        finally:
+            self._held.close()
+            self._found = self._recording.activity
+
+    def gather(self, recorded: Recorded, clocks: Clocks) -> None:
+        found, placed = self._found, None
+        if found is None:
+            return
+        if self._platform in clocks:
+            placed = on_host_clock(found, self._platform.device, self._stamps_ns, clocks[self._platform])
+            if placed is None and not (found.dropped or found.untimed):
+                raise CuptiError(
+                    "Another profiler, such as torch.profiler, ran during the trace and took CUPTI's records. "
+                    "The zones and scopes are whole, but there is no GPU activity. Run them one after the other."
+                )
+        if placed is None:
+            recorded.notes.append("GPU activity is placed by CUPTI's own clock, which may be microseconds off.")
+        if not (found["kind"] == CALL).any():
+            recorded.notes.append("CUPTI gave no CUDA calls, so there are no arrows, and kgauge's own kernels show.")
+        whole = found if placed is None else placed
+        recorded.activity["cuda"] = programs_part(whole, self._zones.own, recorded.start_ns, recorded.end_ns)
 
 
 def on_host_clock(found: Activity, device: int, stamps_ns: NDArray[np.int64], clock: ClockMap) -> Activity | None:
@@ -90,10 +116,3 @@ def programs_part(found: Activity, own: Sequence[Span], start_ns: int, end_ns: i
     keep[calls[np.unique(found["correlation"][calls], return_index=True)[1]]] = True
     keep &= ~np.isin(found["correlation"], found["correlation"][calls[hidden]])
     return found.where(keep & (found["end_ns"] >= start_ns))
-
-
-def taken_over() -> CuptiError:
-    return CuptiError(
-        "Another profiler, such as torch.profiler, ran during the trace and took CUPTI's records. "
-        "The zones and scopes are whole, but there is no GPU activity. Run them one after the other."
-    )

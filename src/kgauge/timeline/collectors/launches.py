@@ -10,11 +10,14 @@ import numpy as np
 
 from kgauge.cupti.activity_rows import CALL, KERNEL, ROW, Activity
 from kgauge.errors import CompileError, InputError, TraceError, UnsupportedError
-from kgauge.measure.timers.clock_sync import ClockPoint, read_clocks
+from kgauge.measure.timers.clock_sync import ClockMap, ClockPoint, read_clocks
+from kgauge.runtime import observer
 from kgauge.runtime.bounded import BoundedDict
-from kgauge.runtime.cuda.platform import CudaPlatform
 from kgauge.runtime.observer import Launch
 from kgauge.runtime.platform import Function, Platform
+from kgauge.timeline.analysis import losses
+from kgauge.timeline.collectors.base import Clocks, Collector
+from kgauge.timeline.recorded import Recorded, ScopedLaunch, kernel_around
 from kgauge.timeline.scopes.arena import Arena, ScopeBuffer, graph_arena
 from kgauge.timeline.scopes.decoding import Decoded, decode
 from kgauge.timeline.scopes.layout import BUFFER_HEADER_BYTES, BufferLayout, ScopeOptions, choose_layout
@@ -22,6 +25,11 @@ from kgauge.timeline.scopes.variants import variants_of
 from kgauge.timeline.zones import ZoneLog
 
 MAX_SIM_LAUNCHES = 1 << 20
+_SAME_CLOCK = ClockMap(0, 0, 0.0, 0)  # sim's is the host's
+_NEVER_WRITTEN = (
+    "A scope buffer of {} was never written. Its launch did not run, no sampled warp reached KG_TRACE_KERNEL, "
+    "or the kernel was built without -DKG_TRACE."
+)
 
 
 class _Variant(NamedTuple):
@@ -51,10 +59,10 @@ def _build_variant(launch: Launch, realtime: bool) -> _Variant:
     raise TraceError(f"Cannot build kernel {launch.program.name} with its scopes. {cause}") from failure
 
 
-class LaunchRecorder:
-    def __init__(self, options: ScopeOptions, zones: ZoneLog) -> None:
+class LaunchRecorder(Collector):
+    def __init__(self, options: ScopeOptions, zones: ZoneLog, first_clocks: dict[Platform, ClockPoint | None]) -> None:
         self.options, self._zones = options, zones
-        self.first_clocks: dict[Platform, ClockPoint] = {}
+        self.first_clocks = first_clocks  # it adds each further GPU that has scopes
         self.unrecorded = 0  # launches that came when the buffers were full
         self.lost_sim_launches = 0
         self._arenas: dict[Platform, Arena] = {}
@@ -64,6 +72,7 @@ class LaunchRecorder:
         self._sim: list[tuple[str, int, Launch, int, int, int]] = []
         self._lock = threading.RLock()
         self._closed = False
+        observer.current = self
 
     def launch(self, launch: Launch) -> None:
         called_ns = time.monotonic_ns()
@@ -87,7 +96,7 @@ class LaunchRecorder:
             self._run(launch, called_ns)
 
     def _run(self, launch: Launch, called_ns: int) -> None:
-        if launch.platform.name != "sim":
+        if not launch.platform.simulated:
             return launch.run()
         start_ns = time.monotonic_ns()
         try:
@@ -124,9 +133,9 @@ class LaunchRecorder:
         capturing = platform.is_capturing(stream)
         if platform not in self._arenas:
             self._arenas[platform] = Arena(platform, self.options.max_bytes)
-            if platform.name != "sim" and platform not in self.first_clocks and not capturing:
+            if not platform.simulated and platform not in self.first_clocks:
                 with self._zones.own_work("read the clocks"):
-                    self.first_clocks[platform] = read_clocks(platform)
+                    self.first_clocks[platform] = None if capturing else read_clocks(platform)
         arena = graph_arena(platform) if capturing else self._arenas[platform]
         if arena.has_room_ready(layout):
             buffer = arena.take(layout)
@@ -139,24 +148,48 @@ class LaunchRecorder:
             self._buffers.append((name, buffer))
         return buffer
 
-    def close(self) -> list[Platform]:
-        """Stop, and give the platforms that have buffers."""
+    def stop(self, recorded: Recorded) -> None:
+        observer.current = None
         with self._lock:
             self._closed = True
-            platforms, self._arenas = list(self._arenas), {}
-            return platforms
+            self._platforms, self._arenas = list(self._arenas), {}
+        if len(sim := self._sim_activity()):
+            recorded.activity["sim"] = sim
 
-    def decoded(self, platform: Platform) -> Iterator[tuple[str | None, Decoded]]:
+    def gather(self, recorded: Recorded, clocks: Clocks) -> None:
+        for platform in self._platforms:
+            if platform.simulated or platform in clocks:
+                self._gather_scopes(recorded, platform, clocks.get(platform, _SAME_CLOCK))
+        recorded.notes += losses.scope_notes(recorded.launches, self.options.block_stride)
+        if self.unrecorded:
+            recorded.notes.append(
+                f"{self.unrecorded:,} launches ran without scopes, since the scope buffers were full. "
+                "Raise max_bytes, lower records_per_warp, or sample with block_stride or warps."
+            )
+
+    def _gather_scopes(self, recorded: Recorded, platform: Platform, clock: ClockMap) -> None:
+        found, device = recorded.activity.get(platform.name, Activity()), max(platform.device, 0)
+        for name, decoded in self._decoded(platform):
+            entry_ns, exit_ns = (clock.to_host_ns(decoded.warps[column]) for column in ("entry_ns", "exit_ns"))
+            if name is None and len(entry_ns):
+                name = kernel_around(found, device, decoded.warps["blocks"][0], entry_ns.min(), exit_ns.max())
+            if len(entry_ns) or decoded.unfinished:
+                launch = ScopedLaunch(name or "kernel", platform.name, device, decoded, entry_ns, exit_ns)
+                recorded.launches.append(launch)
+            elif (note := _NEVER_WRITTEN.format(name or "a kernel")) not in recorded.notes:
+                recorded.notes.append(note)
+
+    def _decoded(self, platform: Platform) -> Iterator[tuple[str | None, Decoded]]:
         """Read back the buffers of a platform that has finished, and let go of them."""
         ours = [entry for entry in self._buffers if entry[1].platform is platform]
         self._buffers = [entry for entry in self._buffers if entry[1].platform is not platform]
         raw = np.empty(max((buffer.nbytes for _, buffer in ours), default=0), np.uint8)
-        ns_per_cycle = 1e6 / platform.attribute("CLOCK_RATE") if isinstance(platform, CudaPlatform) else 1.0
+        ns_per_cycle = 1e9 / platform.clock_hz
         for name, buffer in ours:
             buffer.read_into(raw)
             yield name, decode(raw, buffer.layout, ns_per_cycle)
 
-    def sim_activity(self) -> Activity:
+    def _sim_activity(self) -> Activity:
         """The kernels that ran on `sim`, and their launches, in the form that CUPTI's records have."""
         labels, rows = {"launch": 0}, []
         for number, (name, thread, launch, called_ns, start_ns, end_ns) in enumerate(list(self._sim), 1):

@@ -1,13 +1,11 @@
 """Zeroed memory for scope buffers. It is prepared on a stream of its own, so that no launch waits for the user's."""
 
-import contextlib
 import functools
 from typing import Any
 
 import numpy as np
 
 from kgauge.errors import OutOfMemoryError
-from kgauge.runtime.cuda.platform import CudaPlatform
 from kgauge.runtime.platform import Buffer, Platform
 from kgauge.timeline.scopes.layout import BufferLayout
 
@@ -17,14 +15,7 @@ MAX_GRAPH_BYTES = 512 << 20
 
 @functools.cache
 def own_stream(platform: Platform) -> int:
-    if not isinstance(platform, CudaPlatform):
-        return 0
-    flags = platform.api.CUstream_flags.CU_STREAM_NON_BLOCKING
-    return int(platform.context.call("create a stream", platform.api.cuStreamCreate, flags))
-
-
-def _beside_capture(platform: Platform) -> contextlib.AbstractContextManager[Any]:
-    return platform.context.beside_capture() if isinstance(platform, CudaPlatform) else contextlib.nullcontext()
+    return platform.new_stream()
 
 
 class ScopeBuffer(Buffer):
@@ -41,7 +32,7 @@ class ScopeBuffer(Buffer):
 
     def write_header(self) -> None:
         header = np.frombuffer(self.layout.header(), np.uint8)
-        with _beside_capture(self.platform):
+        with self.platform.beside_capture():
             self.platform.copy(self.pointer, header.ctypes.data, header.nbytes, own_stream(self.platform))
             self.platform.synchronize(own_stream(self.platform))
 
@@ -83,7 +74,7 @@ class Arena:
                 "Lower the trace's max_bytes or records_per_warp, or sample with block_stride or warps."
             ) from error
         if chunk.host is None:
-            with _beside_capture(self._platform):
+            with self._platform.beside_capture():
                 self._platform.fill(chunk.pointer, 0, nbytes, own_stream(self._platform))
                 self._platform.synchronize(own_stream(self._platform))
         return chunk

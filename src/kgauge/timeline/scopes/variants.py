@@ -4,34 +4,19 @@ A parameter belongs to one launch. A `__device__` variable would be shared by al
 """
 
 import re
-from pathlib import Path
 
 from kgauge.runtime.compile.diagnostics import SOURCE_NAME
-from kgauge.runtime.compile.program import Program, include_dir
+from kgauge.runtime.compile.program import Program, scan_includes
 
 _PARAMETER = "const ::kg::trace::Launch kg_trace_launch"
 _COMMENT_OR_LITERAL = re.compile(r"""//[^\n]*|/\*.*?\*/|"(?:\\.|[^"\\\n])*"|(?<![\w])'(?:\\.|[^'\\\n])+'""", re.DOTALL)
 _DIRECTIVE = re.compile(r"^[ \t]*#(?:\\\n|[^\n])*", re.MULTILINE)
-_INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*[<"]([^>"\n]+)[>"]', re.MULTILINE)
 _OPENS_WITHOUT_BUFFER = re.compile(r"\bKG_TRACE_KERNEL\s*\(\s*\)|#\s*define\s+KG_FUSE_SCOPES\b")
 _OPENS = re.compile(r"\bKG_TRACE_KERNEL\b")
 
 
 def _blank(pattern: re.Pattern[str], text: str) -> str:
     return pattern.sub(lambda match: re.sub(r"[^\n]", " ", match[0]), text)
-
-
-def _users_code(program: Program) -> str:
-    """The source and the user's own headers, without comments."""
-    directories = [Path(path) for path in program.search_path() if path != include_dir()]
-    texts, seen = [(program.source, Path())], set()
-    for text, folder in texts:
-        for name in _INCLUDE.findall(text):
-            path = next(((d / name).resolve() for d in (folder, *directories) if (d / name).is_file()), None)
-            if path is not None and path not in seen and not path.is_relative_to(Path(include_dir()).resolve()):
-                seen.add(path)
-                texts.append((path.read_text(errors="replace"), path.parent))
-    return "\n".join(_blank(_COMMENT_OR_LITERAL, text) for text, _ in texts if "KG_" in text)
 
 
 def add_parameter(source: str) -> str:
@@ -64,7 +49,7 @@ def _parameter_list(code: str, start: int) -> tuple[int, int] | None:
 
 def variants_of(program: Program, has_parameters: bool, realtime: bool) -> tuple[tuple[Program, ...], bool]:
     """The builds to try in turn, none if the kernel has no scopes, and whether they should take the buffer."""
-    code = _users_code(program)
+    code = "\n".join(_blank(_COMMENT_OR_LITERAL, text) for text in scan_includes(program).texts if "KG_" in text)
     switched_on = (*(pair for pair in program.defines if pair[0] != "KG_TRACE"), ("KG_TRACE", "1"))
     switched_on += (("KG_TRACE_REALTIME", str(int(realtime))),)
     if not _OPENS_WITHOUT_BUFFER.search(code):

@@ -10,8 +10,9 @@ import numpy as np
 
 from kgauge.errors import InputError
 from kgauge.runtime.arrays.libraries import library_of, view_of
+from kgauge.runtime.arrays.nested import arrays_by_name, held_leaves, is_visible
 from kgauge.runtime.arrays.view import ArrayView
-from kgauge.tuner.candidates.arguments import arrays_by_name, is_visible, keywords_for, leaves
+from kgauge.tuner.candidates.arguments import keywords_for
 from kgauge.tuner.candidates.tunables import Args, Kwargs, Tunable
 from kgauge.tuner.values import plain
 
@@ -47,7 +48,7 @@ def is_setting(kind: type) -> bool:
 
 
 def _sizes(name: str, value: Any, keep: Callable[[type], bool]) -> Iterator[tuple[str, Any]]:
-    for path, leaf in leaves(name, value):
+    for path, leaf in held_leaves(value, name):
         if library_of(leaf) is not None:
             shape = view_of(leaf).shape if is_visible(leaf) else getattr(leaf, "shape", ())
             yield from ((f"{path}.shape[{axis}]", int(n)) for axis, n in enumerate(shape))

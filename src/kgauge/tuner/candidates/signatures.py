@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from kgauge.runtime.arrays.libraries import library_of, view_of
-from kgauge.tuner.candidates.arguments import by_name, holds_array, is_visible, leaves
+from kgauge.runtime.arrays.nested import held_leaves, holds_array, is_visible
+from kgauge.tuner.candidates.arguments import by_name
 from kgauge.tuner.candidates.keys import VECTOR_BYTES, KeyRule, is_setting
 from kgauge.tuner.candidates.tunables import Args, Kwargs, Tunable
 from kgauge.tuner.values import text_of
@@ -28,7 +29,7 @@ def pattern_of(args: Args, kwargs: Kwargs) -> Hashable:
 
 def _nested(value: Any, keep: Callable[[type], bool]) -> Hashable:
     parts: list[Hashable] = []
-    for path, leaf in leaves("", value):
+    for path, leaf in held_leaves(value):
         if is_visible(leaf):
             view = view_of(leaf)
             parts.append((path, *view[1:5], 0 if isinstance(leaf, np.ndarray) else view.pointer % VECTOR_BYTES))

@@ -4,17 +4,17 @@ Python functions count by their bytecode, so comments and moved lines do not mat
 version. Data that can change while a program runs, such as arrays and the numbers in a list, does not count.
 """
 
-import dis
 import enum
 import functools
 import hashlib
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
+from kgauge.bytecode import UNASSIGNED, cell_content, cells, nested_codes, operands
 from kgauge.runtime.arrays.libraries import library_of
 from kgauge.runtime.compile.program import scan_includes
 from kgauge.runtime.kernel import Kernel
@@ -25,6 +25,8 @@ _LIBRARY_ROOTS = (*(sysconfig.get_path(name) for name in ("stdlib", "platstdlib"
 # Where the wrappers of installed packages keep the user's function or constant.
 _WRAPPED = ("__wrapped__", "fn", "_src", "_init_fn", "py_func", "value", "values")
 OWN_COMPILER = "kgauge"
+# Stands for kgauge's own headers, so that an upgrade keeps the entries of a kernel that includes one.
+_OWN_HEADERS = bytes.fromhex("798dd747ddb9c4a7da3c200dc58fbb36df315f2a0c946632ca43cd19be8f2b13")
 
 
 class Source(NamedTuple):
@@ -34,13 +36,6 @@ class Source(NamedTuple):
 
 def is_installed(path: str) -> bool:
     return path.startswith((*_LIBRARY_ROOTS, "<frozen")) or "-packages/" in path
-
-
-def _codes(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _codes(constant)
 
 
 def _is_constant(value: Any) -> bool:
@@ -88,7 +83,7 @@ class _Walk:
             self._visit_function(value, depth)
         elif isinstance(value, Kernel):
             program = value._program
-            self.parts.append(repr((*program._replace(include_dirs=()), scan_includes(program).digest)))
+            self.parts.append(repr((*program._replace(include_dirs=()), scan_includes(program, _OWN_HEADERS).digest)))
             self.packages.add(OWN_COMPILER)
         elif isinstance(value, functools.partial):
             self.visit((value.func, value.args, tuple(value.keywords.items())), depth, data=data)
@@ -130,23 +125,18 @@ class _Walk:
             self.parts.append(function.__qualname__)
             self.visit(vars(function).get("__wrapped__"), depth)
             return
-        codes = list(_codes(function.__code__))
+        codes = list(nested_codes(function.__code__))
         for code in codes:
             self.parts += [code.co_code.hex(), *code.co_names, *code.co_varnames[: code.co_argcount]]
             self.visit(tuple(constant for constant in code.co_consts if not isinstance(constant, CodeType)), depth)
-        steps = [(step.opname, step.argval) for code in codes for step in dis.get_instructions(code)]
-        state = {name for operation, name in steps if operation in ("STORE_GLOBAL", "STORE_DEREF")}
+        state = operands(function.__code__, "STORE_GLOBAL", "STORE_DEREF")
         names = list(dict.fromkeys(name for code in codes for name in code.co_names))
-        read = {name: function.__globals__.get(name) for operation, name in steps if operation == "LOAD_GLOBAL"}
-        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-            try:
-                read[name] = cell.cell_contents
-            except ValueError:  # not assigned yet
-                continue
+        read = {name: function.__globals__.get(name) for name in operands(function.__code__, "LOAD_GLOBAL")}
+        read |= {name: value for name, cell in cells(function) if (value := cell_content(cell)) is not UNASSIGNED}
         for name, value in read.items():
             if name not in state:
                 self.visit(value, depth, names=names)
-        for name in (name for operation, name in steps if operation == "IMPORT_NAME" and name):
+        for name in filter(None, operands(function.__code__, "IMPORT_NAME")):
             self.visit(_module_file(name), depth)
         self.visit((function.__defaults__, tuple((function.__kwdefaults__ or {}).values())), depth)
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import triton
 
+from kgauge.compat import triton as compat
 from kgauge.errors import InputError, TuneError
-from kgauge.measure.work import visible_arrays
 from kgauge.runtime.arrays.libraries import current_stream, gpu_libraries, view_of
-from kgauge.tuner.autotune import Autotuned
+from kgauge.runtime.arrays.nested import arrays_in
 from kgauge.tuner.candidates.arguments import by_name
 from kgauge.tuner.candidates.sources import source_of
 from kgauge.tuner.candidates.tunables import Args, Kwargs, Tunable, compile_pool
@@ -108,43 +108,9 @@ class TritonLauncher(Tunable):
         return {triton.JITFunction: _reduce_kernel}
 
 
-class AutotunedKernel(Autotuned):
-    """Launched as `kernel[grid](...)`, with the attributes that `triton.heuristics` and callers expect."""
-
-    _tunable: "TritonKernel"
-
-    def __getitem__(self, grid: Any) -> Callable[..., Any]:
-        return functools.partial(self.__call__, grid=grid)
-
-    def run(self, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
-        return self.warmup(*args, grid=grid, **kwargs) if warmup else self(*args, grid=grid, **kwargs)
-
-    def warmup(self, *args: Any, **kwargs: Any) -> list[Any]:
-        """Compile every config, and launch none."""
-        space = self._tunable.shortlist(args, kwargs)
-        return [self.fn.warmup(*args, **kwargs, **space.config(point)) for point in space.in_order()]
-
-    @property
-    def fn(self) -> Any:
-        return self._tunable.candidate
-
-    @property
-    def arg_names(self) -> list[str]:
-        return self._tunable.names
-
-    @property
-    def configs(self) -> list[Any]:
-        return self._tunable.listed
-
-    @property
-    def best_config(self) -> Any:
-        """The `triton.Config` of the latest launch."""
-        return self._last and self._tunable.original(self._last[1])
-
-
 class TritonKernel(TritonLauncher):
     launch_options = launch_keywords = ("grid",)
-    wrapper = AutotunedKernel
+    takes_grid = True
 
     def __init__(self, candidate: Any, space: Any, options: TuneOptions) -> None:
         super().__init__(candidate, space or [triton.Config({})], options)
@@ -177,7 +143,7 @@ class TritonKernel(TritonLauncher):
         self.candidate.run(*args, **{**self.options.launch, **kwargs}, warmup=True, **config)
 
     def _is_compiled(self, config: Config, args: Args, kwargs: Kwargs) -> bool:
-        with _compiling_through(_Refusing()) as works, contextlib.suppress(_StillCompiling, Exception):
+        with compat.compiling_through(_Refusing()) as works, contextlib.suppress(_StillCompiling, Exception):
             if works and not self.options.build:
                 self._compile(config, args, kwargs)
                 return True
@@ -190,7 +156,7 @@ class TritonKernel(TritonLauncher):
         while not isinstance(kernel, triton.JITFunction) and hasattr(kernel, "fn"):
             kernel = kernel.fn
         if isinstance(kernel, triton.JITFunction):  # threads would race to make its cache, and lose kernels
-            kernel.device_caches[triton.runtime.driver.active.get_current_device()]
+            compat.make_device_cache(kernel)
         # Starting threads takes longer than a whole race, so those that have nothing to do are not started.
         due = [at for at, config in enumerate(configs) if not self._is_compiled(config, args, kwargs)]
         errors = dict(zip(due, super().build_all([configs[at] for at in due], args, kwargs, rehearse), strict=True))
@@ -201,7 +167,7 @@ class TritonKernel(TritonLauncher):
 def _on_device_of(args: Args, kwargs: Kwargs) -> Iterator[None]:
     """A new thread starts on device 0, and Triton compiles for the current one."""
     with contextlib.ExitStack() as stack:
-        for array in visible_arrays((args, dict(kwargs)))[:1]:
+        for array in arrays_in((args, dict(kwargs)))[:1]:
             if (device := view_of(array).device) > 0:
                 stack.enter_context(gpu_libraries([array])[0].use_stream(current_stream(device), device))
         yield
@@ -230,27 +196,12 @@ class _Refusing:
         raise _StillCompiling
 
 
-@contextlib.contextmanager
-def _compiling_through(mode: Any) -> Iterator[bool]:
-    """Hand this thread's compilations to `mode`. It gives False before Triton 3.5, which cannot."""
-    try:
-        from triton.runtime._async_compile import active_mode
-    except ImportError:
-        yield False
-        return
-    token = active_mode.set(mode)
-    try:
-        yield True
-    finally:
-        active_mode.reset(token)
-
-
 def _compile_by_rehearsal(configs: Sequence[Config], rehearse: Callable[[Config], None]) -> None:
     """Compile the kernels that a launcher asks for side by side. Whatever fails here, its trial meets again."""
     pool, waiting = compile_pool(), list(configs)
     with contextlib.ExitStack() as stack:
         stack.callback(pool.shutdown, cancel_futures=True)
-        if not stack.enter_context(_compiling_through(mode := _Deferring(pool))):
+        if not stack.enter_context(compat.compiling_through(mode := _Deferring(pool))):
             return
         for _ in range(8):  # one pass for each kernel that a launcher calls in turn
             stopped: list[Config] = []

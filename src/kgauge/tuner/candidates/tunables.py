@@ -3,19 +3,16 @@
 import concurrent.futures
 import functools
 import os
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from kgauge.errors import InputError
-from kgauge.runtime import plugins
 from kgauge.runtime.kernel import Kernel
 from kgauge.tuner.candidates.arguments import (
     by_name,
     keywords_for,
     parameters_of,
     positional_names,
-    select_arrays,
     takes_arguments,
     with_arguments,
 )
@@ -23,6 +20,7 @@ from kgauge.tuner.options import LAUNCH_OPTIONS, TuneOptions
 from kgauge.tuner.search.spaces import Constraint, Space
 from kgauge.tuner.values import Config
 from kgauge.verify.snapshots import fill
+from kgauge.verify.workspace import select_arrays
 
 Args = Sequence[Any]
 Kwargs = Mapping[str, Any]
@@ -33,7 +31,7 @@ class Tunable:
 
     launch_options: tuple[str, ...] = ()
     launch_keywords: tuple[str, ...] = ()  # keywords of a call that say how to launch, and are not arguments
-    wrapper: Any = None  # a subclass of Autotuned, where callers expect more than a function
+    takes_grid = False  # whether callers launch it as kernel[grid](...)
 
     def __init__(self, candidate: Any, space: Any, options: TuneOptions) -> None:
         self.candidate, self.options = candidate, options
@@ -161,17 +159,3 @@ def _name_of(candidate: Any) -> str:
     while isinstance(candidate, functools.partial):
         candidate = candidate.func
     return str(getattr(candidate, "__qualname__", type(candidate).__name__)).rpartition("<locals>.")[2]
-
-
-def tunable_for(candidate: Any, space: Any, options: TuneOptions) -> Tunable:
-    if isinstance(candidate, Kernel):
-        tunable: Tunable = KernelTunable(candidate, space, options)
-    elif "triton" in sys.modules and (found := plugins.load("autotune.triton")(candidate, space, options)):
-        return found  # type: ignore[no-any-return]
-    elif callable(candidate):
-        tunable = Tunable(candidate, space, options)
-    else:
-        raise InputError(f"Cannot tune a {type(candidate).__name__}. Pass a function, a kg.Kernel or a Triton kernel.")
-    if options.prune_configs_by:
-        raise InputError("prune_configs_by needs a list of triton.Config. For another space, pass constraint=.")
-    return tunable

@@ -9,11 +9,12 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from kgauge.compat import torch as compat
 from kgauge.errors import SetupError
-from kgauge.tuner.driver import TuningRun
 from kgauge.tuner.executors.local import Executor, Standing
 from kgauge.tuner.race.evaluator import Notes
 from kgauge.tuner.race.racing import Drawn
+from kgauge.tuner.search.spaces import Space
 from kgauge.tuner.store.entries import Key, entry_of, entry_to_json
 from kgauge.tuner.trials import Trial, TuneResult, result_from_json, result_to_json, trial_from_json, trial_to_json
 from kgauge.tuner.values import Config, digest_of
@@ -34,7 +35,7 @@ class DistributedExecutor:
         if not (dist.is_available() and dist.is_initialized()):
             raise SetupError('executor="distributed" needs a process group. Call init_process_group first.')
         self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
-        self._store = dist.PrefixStore(f"kgauge/{topic}", dist.distributed_c10d._get_default_store())
+        self._store = dist.PrefixStore(f"kgauge/{topic}", compat.default_store())
 
     def propose(self, name: str, value: Any) -> Any:
         """The first value that any rank has proposed under `name`."""
@@ -53,12 +54,14 @@ class DistributedExecutor:
         _wait_until(lambda: any(map(self._store.check, (["stored"], ["tuned"], [mode], everyone))), ARRIVAL_S)
         return self.heard("tuned") or self.propose(mode, self.heard("stored"))
 
-    def tune(self, run: TuningRun, executor: Executor, key: Key) -> TuneResult:
+    def tune(
+        self, carry_out: Callable[[Executor], TuneResult], space: Space, executor: Executor, key: Key
+    ) -> TuneResult:
         try:
-            result = run.carry_out(_Share(self, executor, digest_of([key.gpu, key.arguments, key.key])))
+            result = carry_out(_Share(self, executor, digest_of([key.gpu, key.arguments, key.key])))
         finally:
             self._store.set(f"left/{self.rank}", "1")
-        result = result_from_json(self.propose("result", result_to_json(result)), run.space)
+        result = result_from_json(self.propose("result", result_to_json(result)), space)
         self.propose("tuned", entry_to_json(entry_of(key, result)))
         return result
 

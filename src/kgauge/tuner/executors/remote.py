@@ -13,12 +13,12 @@ from typing import Any, Protocol
 
 import cloudpickle
 
-from kgauge.errors import KgaugeError, TuneError
+from kgauge.errors import KgaugeError, TuneError, describe_error
 from kgauge.runtime.arrays.libraries import gpu_libraries, view_of
 from kgauge.tuner.executors.local import RaceInterrupted, Standing, all_drawn
 from kgauge.tuner.executors.serialization import pack, unpack
 from kgauge.tuner.options import DEFAULT_TIMEOUT_S
-from kgauge.tuner.race.evaluator import ContextLost, Evaluator, Notes, Task, describe_error
+from kgauge.tuner.race.evaluator import ContextLost, Evaluator, Notes, Task
 from kgauge.tuner.race.racing import Drawn
 from kgauge.tuner.trials import Trial
 from kgauge.tuner.values import Config

@@ -15,12 +15,11 @@ import cloudpickle
 import numpy as np
 
 from kgauge.errors import InputError
-from kgauge.runtime.arrays.libraries import is_native, library_of, view_of
-from kgauge.runtime.arrays.view import HOST
+from kgauge.runtime.arrays.libraries import is_native, library_named, library_of, view_of
+from kgauge.runtime.device import HOST
 from kgauge.runtime.dtypes import UINT8
 from kgauge.runtime.platform import Buffer
-from kgauge.runtime.plugins import load
-from kgauge.runtime.selection import platform_on
+from kgauge.runtime.registry import platform_on
 from kgauge.runtime.tensor_maps import TensorMap
 from kgauge.tuner.candidates.sources import is_installed
 from kgauge.tuner.race.evaluator import Task
@@ -46,7 +45,7 @@ class _Region:
 
 def _allocate(library: str, device: int, lead: int, data: Any) -> tuple[str, Any]:
     device = device if device == HOST or _unpacking.device is None else _unpacking.device
-    memory = load(f"library.{library}").allocate((data.size + 2 * _ALIGNMENT,), (1,), UINT8, device)
+    memory = library_named(library).allocate((data.size + 2 * _ALIGNMENT,), (1,), UINT8, device)
     skip, platform = (lead - view_of(memory).pointer) % _ALIGNMENT, platform_on(device)
     platform.copy(view_of(memory).pointer + skip, data.ctypes.data, data.size, 0)
     platform.synchronize()

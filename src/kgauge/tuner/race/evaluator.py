@@ -10,25 +10,27 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from kgauge import settings
-from kgauge.errors import DeviceError, KgaugeError, TuneError
+from kgauge.errors import DeviceError, KgaugeError, TuneError, describe_error
 from kgauge.measure.options import Options
 from kgauge.measure.sampler.sampler import Sampler
 from kgauge.measure.sampler.series import Series
 from kgauge.measure.work import settle
 from kgauge.runtime.arrays.libraries import view_of
-from kgauge.runtime.arrays.view import HOST
+from kgauge.runtime.arrays.nested import arrays_by_name
+from kgauge.runtime.device import HOST
 from kgauge.runtime.platform import Platform
-from kgauge.runtime.selection import default_platform, platform_on
-from kgauge.tuner.candidates.arguments import arrays_by_name, keywords_for
+from kgauge.runtime.registry import platform_on
+from kgauge.runtime.selection import default_platform
+from kgauge.tuner.candidates.arguments import keywords_for
 from kgauge.tuner.candidates.tunables import Tunable
-from kgauge.tuner.race.judging import Judge
 from kgauge.tuner.race.racing import Drawn
 from kgauge.tuner.race.timing import CandidateTimer, Contender, Witness
-from kgauge.tuner.race.workspace import Workspace
 from kgauge.tuner.trials import Trial
 from kgauge.tuner.values import Config, text_of
+from kgauge.verify.checker import Checker
 from kgauge.verify.elements import load_kernels
 from kgauge.verify.snapshots import fill
+from kgauge.verify.workspace import Roles, Workspace
 
 _RELEVANT = ("synchronizes", "no_gpu_work", "other_stream", "throttled")  # the warnings that can change a ranking
 _UNCHECKED = (
@@ -65,12 +67,6 @@ def platform_for(arrays: Sequence[Any]) -> Platform:
     return platform_on(HOST) if on_host and settings.platform() != "cuda" else default_platform(arrays)
 
 
-def describe_error(error: BaseException) -> str:
-    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-    text = " ".join(lines if len(lines) <= 3 else [lines[0], "…", lines[-1]])
-    return f"{type(error).__name__}: {text[:400]}".removesuffix(": ")
-
-
 def _outside_autograd(value: Any) -> Any:
     """Trials that write into a tensor must not add to its history."""
     return value.detach() if getattr(value, "grad_fn", None) is not None else value
@@ -87,20 +83,19 @@ class Evaluator:
         self._devices = {self._platform, *(platform_on(view_of(array).device) for array in arrays)}
         self._timer = CandidateTimer(self._options.sampling, self._args, self._kwargs, arrays, self._platform)
         self._wait()
-        self._workspace = Workspace(self._named, self._options)
-        reference = self._options.reference
+        roles = Roles(*(getattr(self._options, name) for name in Roles._fields))
+        self._workspace = Workspace(self._named, roles, self._options.sampling.setup and self._set_up)
+        reference, run = self._options.reference, None
         if callable(reference):
             keywords = keywords_for(reference, self._tunable.keywords(self._kwargs))
             run = functools.partial(self._run, functools.partial(reference, *self._args, **keywords), None)
-            self._judge = Judge(self._workspace, self._options.check, run, None)
-        else:
-            self._judge = Judge(self._workspace, self._options.check, None, reference)
+        self._checker = Checker(self._workspace, self._options.check, run, None if run else reference, same_writes=True)
         self._build_errors: dict[str, str | None] = {}
         self._witness = Witness(0.0, 0.0)
 
     def warm_up(self) -> None:
         """Compile the checks and calibrate the timer now, so that no trial's time-out pays for it."""
-        if self._platform.name == "cuda":
+        if not self._platform.simulated:
             load_kernels(self._platform.device)
             with Sampler(Options(timer=self._options.sampling.timer), (), self._platform) as sampler:
                 sampler.warm_up([sampler.add(lambda: None)])
@@ -122,7 +117,7 @@ class Evaluator:
         try:
             work = self._work(config)
             run = functools.partial(self._run, work, config)
-            if why := self._judge.verdict(run) if self._judge.is_ready else self._judge.learn(run):
+            if why := self._checker.verdict(run) if self._checker.is_ready else self._checker.learn(run):
                 return Trial(config, "wrong", message=why)
             entry = self._timer.first_look(self._contender(config), self._witness, lead_us)
             if entry.error:
@@ -170,13 +165,13 @@ class Evaluator:
             watch.entries.clear()
             return None
         measured = watch.sampler.measurement(watch.entries[contenders[0].name]).warnings
-        warnings = [_UNCHECKED] * self._judge.sees_nothing + [c.message for c in measured if c.code in _RELEVANT]
+        warnings = [_UNCHECKED] * self._checker.sees_nothing + [c.message for c in measured if c.code in _RELEVANT]
         return Notes(watch.sampler.timer, tuple(warnings))
 
     def close(self) -> None:
         """Leave the arguments as they were found."""
         self._timer.sampler.__exit__()
-        del self._timer, self._judge  # they refer back to this, and would keep arrays until a garbage collection
+        del self._timer, self._checker  # they refer back to this, and would keep arrays until a garbage collection
         if self._is_lost():
             return
         unsaved = self._workspace.restore_all()
@@ -230,23 +225,20 @@ class Evaluator:
 
     def learn_from(self, baseline: Config | None) -> None:
         """Find out what to expect, if this evaluator has not run the first config that was ok."""
-        self._prepare_check()
-        if baseline is None or self._judge.is_ready:
+        if baseline is None or self._checker.is_ready:
             return
         try:
             self.build([baseline])
-            why = self._judge.learn(functools.partial(self._run, self._work(baseline), baseline))
+            why = self._checker.learn(functools.partial(self._run, self._work(baseline), baseline))
         except Exception as error:
             why = describe_error(error)
         if why:
             raise TuneError(f"A config that was right earlier is not any more ({why}). Tune again.")
 
-    def _prepare_check(self) -> None:
-        """A set-up may draw new inputs, but every check needs the same ones."""
-        if self._options.sampling.setup:
-            self._options.sampling.setup()
-            self._wait()
-            self._workspace.undo_strays()
+    def _set_up(self) -> None:
+        assert self._options.sampling.setup
+        self._options.sampling.setup()
+        self._wait()
 
     def _failure(self, config: Config, error: BaseException) -> Trial:
         if not self._is_lost():

@@ -42,7 +42,7 @@ class CandidateTimer:
     ) -> None:
         self.sampler = Sampler(options, arrays, platform)
         self._options, self._args, self._kwargs = options, args, kwargs
-        self._on_gpu = platform.name == "cuda"
+        self._on_gpu = not platform.simulated
         self.entries: dict[str, Series] = {}
         self._inspected: list[Series] = []
         self._all_ordinary = options.cache != "rotate" and options.mode != "graph"

@@ -13,7 +13,7 @@ from kgauge.fusion.frontends.symbols import derive, is_number
 from kgauge.fusion.frontends.traced import Traced
 from kgauge.fusion.ir.graph import is_narrow
 from kgauge.fusion.ir.operators import OPERATORS
-from kgauge.runtime.arrays.view import HOST
+from kgauge.runtime.device import HOST
 
 _SAME_NAME = """
     reciprocal remainder fmod positive detach negative abs sign copysign maximum minimum fmax fmin floor ceil trunc

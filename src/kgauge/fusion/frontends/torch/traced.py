@@ -15,7 +15,7 @@ from kgauge.fusion.frontends.torch.functions import FUNCTIONS, compose
 from kgauge.fusion.frontends.traced import NOT_POINTWISE, Traced, add_python_operators
 from kgauge.fusion.ir import views
 from kgauge.runtime.arrays.torch import to_torch_dtype, torch_device
-from kgauge.runtime.arrays.view import HOST
+from kgauge.runtime.device import HOST
 
 # Functions that only take a view, or only read what a tensor is; each is a method below.
 _VIEWS = {
@@ -46,7 +46,7 @@ class TracedTensor(Traced, torch.Tensor):  # type: ignore[misc]
 
     @property
     def is_cuda(self) -> bool:
-        return self._trace.device != HOST
+        return bool(self._trace.device != HOST)
 
     def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.shape[dim]

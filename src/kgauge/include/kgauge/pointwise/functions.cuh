@@ -1,4 +1,4 @@
-// The operators that take more than one expression. kgauge/pointwise/operators.py names them.
+// The operators that take more than one expression. fusion/ir/operators.py names them.
 #pragma once
 #include <kgauge/pointwise/elements.cuh>
 

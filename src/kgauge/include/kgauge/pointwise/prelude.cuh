@@ -5,7 +5,7 @@
 using kg::Pack;
 using kg::u64;
 
-// The same names as kgauge.pointwise.layout.Access, which says what they mean.
+// The same names as kgauge.fusion.ir.layout.Access, which says what they mean.
 enum Access { FLAT, SHIFTED, ROWS, REPEATED, SCATTERED };
 
 // Division by a number that is fixed for the launch, as a multiplication. The dividend must not be negative.

@@ -1,4 +1,4 @@
-// Writes one warp's segment of a scope buffer. docs/trace.md has the layout, and timeline/layout.py reads it.
+// Writes one warp's segment of a scope buffer. docs/trace.md has the layout, and scopes/layout.py reads it.
 #pragma once
 #include <kgauge/trace/names.cuh>
 #include <kgauge/trace/state.cuh>

@@ -1,13 +1,13 @@
 """The caller's arrays while candidates run on them: which are written, and how each starts a run."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
 
 from kgauge.errors import InputError
-from kgauge.runtime.arrays.libraries import is_native, view_of
-from kgauge.runtime.arrays.view import HOST, is_jax
-from kgauge.tuner.candidates.arguments import arrays_by_name, select_arrays
-from kgauge.tuner.options import TuneOptions
+from kgauge.runtime.arrays.libraries import is_native, library_of, view_of
+from kgauge.runtime.arrays.nested import arrays_by_name
+from kgauge.runtime.arrays.view import is_jax
+from kgauge.runtime.device import HOST
 from kgauge.verify.snapshots import SavedArray, fill, fingerprint
 
 POISON = 0xFF  # NaN in every float format, and −1 or the largest value in an integer
@@ -54,15 +54,28 @@ def is_pooled(array: Any) -> bool:
     return is_mutable(array) and is_native(array)
 
 
+class Roles(NamedTuple):
+    """What the caller says about the arrays. Each lists some, by name, by position or as themselves."""
+
+    writes: Any = None  # None: find out
+    scratch: Any = ()
+    restore_value: Any = ()
+    reset_to_zero: Any = ()
+
+
 class Workspace:
-    def __init__(self, named: Mapping[str, Any], options: TuneOptions) -> None:
+    """`setup` runs before each run. It may reset state outside the arrays, or draw other inputs, which are undone."""
+
+    def __init__(
+        self, named: Mapping[str, Any], roles: Roles, setup: Callable[[], Any] | None = None, *, on_device: bool = False
+    ) -> None:
+        self._setup = setup
         self.slots: list[Slot] = []
-        self.discovers = options.writes is None
+        self.discovers = roles.writes is None
         for name, array in arrays_by_name(named).items():
             if is_mutable(array):
                 self.track(name, array)
-        for option in ("writes", "scratch", "restore_value", "reset_to_zero"):
-            chosen = getattr(options, option)
+        for option, chosen in roles._asdict().items():
             for name, array in select_arrays(option, () if chosen is None else chosen, named).items():
                 if view_of(array).readonly:
                     raise InputError(f"{option} names {name}, which is read-only. Pass an array that can be written.")
@@ -71,9 +84,9 @@ class Workspace:
                 slot.scratch |= option == "scratch"
                 slot.zeroed |= option == "reset_to_zero"
                 slot.known_to_be_read |= option != "writes"
-        if self.discovers or options.sampling.setup:
-            for slot in self.slots:  # in host memory, since read-only arguments may fill the device
-                slot.saved = slot.saved or SavedArray(slot.array, on_device=False)
+        if self.discovers or setup:
+            for slot in self.slots:  # by default in host memory, since read-only arguments may fill the device
+                slot.saved = slot.saved or SavedArray(slot.array, on_device=on_device)
 
     def track(self, name: str, array: Any) -> Slot:
         place = view_of(array)[:5]
@@ -96,6 +109,9 @@ class Workspace:
 
     def reset(self, *, poison: bool = True, leave: Iterable[Slot] = ()) -> None:
         """Give each written array the values that a run starts with."""
+        if self._setup:
+            self._setup()
+            self.undo_strays()
         due = [slot for slot in self.slots if slot.written and slot not in leave]
         fills = {s: 0 if s.zeroed else None if s.start == POISON and not poison else s.start for s in due}
         for slot in (slot for slot, byte in fills.items() if byte is None):
@@ -115,3 +131,20 @@ class Workspace:
             if slot.written:
                 slot.restore()
         return [slot for slot in self.slots if not slot.saved and slot.has_changed()]
+
+
+def select_arrays(option: str, chosen: Any, named: Mapping[str, Any]) -> dict[str, Any]:
+    """The arrays that an option such as `writes` lists: by name, by position, or as themselves."""
+    names, known, selected = list(named), arrays_by_name(named), {}
+    for at, item in enumerate(chosen if isinstance(chosen, tuple | list | set | frozenset) else [chosen]):
+        if library_of(item) is not None:
+            selected[next((name for name, array in known.items() if array is item), f"{option}[{at}]")] = item
+            continue
+        name = names[item] if type(item) is int and -len(names) <= item < len(names) else item
+        if not isinstance(name, str) or name not in named:
+            raise InputError(f"{option} names {item!r}, which is not an argument. The call has: {', '.join(names)}.")
+        found = arrays_by_name({name: named[name]})
+        if not found and named[name] is not None:
+            raise InputError(f"{option} names {name}, which holds no array. The arrays are: {', '.join(known)}.")
+        selected |= found
+    return selected

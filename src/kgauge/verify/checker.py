@@ -1,19 +1,19 @@
 """Decides whether a candidate's result is right."""
 
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from kgauge.errors import TuneError
 from kgauge.runtime.arrays.libraries import library_of, view_of
-from kgauge.tuner.candidates.arguments import is_visible, leaves
-from kgauge.tuner.race.workspace import POISON, Slot, Workspace, is_pooled
+from kgauge.runtime.arrays.nested import arrays_in, is_visible, leaves, mapped
 from kgauge.verify.snapshots import SavedArray, clone, fill, fingerprint
 from kgauge.verify.tolerances import Close
+from kgauge.verify.workspace import POISON, Slot, Workspace, is_pooled
 
-Run = Callable[[], Any]
+RunOnce = Callable[[], Any]
 """Runs a candidate on the workspace as it is, waits for it, and gives what it returned."""
 
 
@@ -22,24 +22,15 @@ class Outcome(NamedTuple):
     written: dict[Slot, Any]
 
 
-def _mapped(value: Any, function: Callable[[Any], Any]) -> Any:
-    if isinstance(value, Mapping):
-        return {key: _mapped(item, function) for key, item in value.items()}
-    if isinstance(value, tuple | list):
-        items = [_mapped(item, function) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else tuple(items) if isinstance(value, tuple) else items
-    return function(value)
-
-
 def _copied(value: Any) -> Any:
-    return _mapped(value, lambda leaf: clone(leaf) if is_visible(leaf) else leaf)
+    return mapped(value, lambda leaf: clone(leaf) if is_visible(leaf) else leaf)
 
 
 def _comparable(value: Any) -> Any:
     """Without the objects that have no value to compare, such as a kernel's handle or a stream."""
     kinds = numbers.Number | np.generic | str | bytes
-    kept = _mapped(value, lambda leaf: leaf if is_visible(leaf) or isinstance(leaf, kinds) else None)
-    return None if all(leaf is None for _, leaf in leaves("", kept)) else kept
+    kept = mapped(value, lambda leaf: leaf if is_visible(leaf) or isinstance(leaf, kinds) else None)
+    return None if all(leaf is None for _, leaf in leaves(kept)) else kept
 
 
 def _overlap(first: Any, second: Any) -> bool:
@@ -47,11 +38,24 @@ def _overlap(first: Any, second: Any) -> bool:
     return a.device == b.device and a.byte_range()[0] < b.byte_range()[1] and b.byte_range()[0] < a.byte_range()[1]
 
 
-class Judge:
-    """`reference` is a run, or None; `given` is a ready-made expected result, or None."""
+class Checker:
+    """`reference` is a run, or None; `given` is a ready-made expected result, or None.
 
-    def __init__(self, workspace: Workspace, check: Any, reference: Run | None, given: Any) -> None:
-        self._space, self._reference, self._given = workspace, reference, given
+    With `same_writes`, as in tuning, a candidate stands in for the first one and must write the same arrays. Without,
+    only outcomes count: what a candidate returns or, if that is no value, the arrays that it writes.
+    """
+
+    def __init__(
+        self,
+        workspace: Workspace,
+        check: Any,
+        reference: RunOnce | None = None,
+        given: Any = None,
+        *,
+        same_writes: bool,
+    ) -> None:
+        self._space, self._reference, self._given, self._same_writes = workspace, reference, given, same_writes
+        self.repeats = True  # whether the first candidate gives the same result twice
         self.enabled = check is not False
         self._check = check if callable(check) else Close()
         self._close = check if isinstance(check, Close) else Close()
@@ -67,7 +71,7 @@ class Judge:
         expected = self._expected
         return self.enabled and expected is not None and expected.returned is None and not self._sees_writes
 
-    def learn(self, run: Run) -> str | None:
+    def learn(self, run: RunOnce) -> str | None:
         """Find out from one candidate what is written, and what to expect. It says why, if that candidate is wrong."""
         space = self._space
         for slot in space.slots:
@@ -85,7 +89,7 @@ class Judge:
                 slot.written, slot.scratch = slot in declared, declared.get(slot, False)
         return why
 
-    def verdict(self, run: Run) -> str | None:
+    def verdict(self, run: RunOnce) -> str | None:
         """Why the candidate is wrong; None if it is right."""
         assert self._expected is not None
         self._space.reset()
@@ -100,13 +104,17 @@ class Judge:
         if not self.enabled:
             self._adopt(self._space.changed_inputs())
             return None
+        if not self._same_writes:
+            why = self._outcome_difference(result, self._expected)
+            self._space.undo_strays()
+            return why
         why = self._difference(result, self._expected)
         if strays := self._space.undo_strays():
             names = ", ".join(slot.name for slot in strays)
             return f"it changes {names}, which the default does not; if that is working memory, name it in scratch="
         return why
 
-    def _learn(self, run: Run) -> str | None:
+    def _learn(self, run: RunOnce) -> str | None:
         space, has_reference = self._space, self._reference is not None or self._given is not None
         space.reset()
         result = run()
@@ -137,12 +145,13 @@ class Judge:
             for slot in (slot for slot in starts if slot.start == POISON):
                 slot.start = None
             why = self.verdict(run)
-        if why and not has_reference:
+        self.repeats = has_reference or not why
+        if not self.repeats and self._same_writes:
             raise TuneError(
                 f"The default does not give the same result twice ({why}), so nothing can be checked against it. "
                 "Pass a looser check=kg.close(...), name working memory in scratch=, or pass check=False."
             )
-        return why
+        return why if has_reference else None
 
     def _adopt(self, slots: list[Slot]) -> None:
         for slot in slots:
@@ -153,10 +162,10 @@ class Judge:
 
     def _own_arrays(self, result: Any) -> list[Any]:
         """The arrays in a result that are not arguments."""
-        arrays = [leaf for _, leaf in leaves("", result) if is_visible(leaf) and is_pooled(leaf)]
+        arrays = filter(is_pooled, arrays_in(result))
         return [array for array in arrays if not any(_overlap(array, slot.array) for slot in self._space.slots)]
 
-    def _adopt_reused(self, result: Any, run: Run) -> None:
+    def _adopt_reused(self, result: Any, run: RunOnce) -> None:
         """A buffer that comes back from every call is an output like any argument."""
         self._space.reset()
         again = self._own_arrays(run())
@@ -171,11 +180,11 @@ class Judge:
             if not any(_overlap(array, other) for other in others):
                 fill(array, POISON)
 
-    def _find_quiet_outputs(self, run: Run, result: Any) -> None:
+    def _find_quiet_outputs(self, run: RunOnce, result: Any) -> None:
         """An output may already hold the answer, so that no write shows. Integers are a last resort: they may index."""
         quiet = [slot for slot in self._space.slots if self._space.discovers and not slot.written]
         if self._space.outputs or _comparable(result) is not None:
-            returned = [view_of(leaf)[:5] for _, leaf in leaves("", result) if is_visible(leaf)]
+            returned = [view_of(leaf)[:5] for leaf in arrays_in(result)]
             groups = [[slot for slot in quiet if slot.view[:5] in returned]]
         else:
             groups = [[slot for slot in quiet if (slot.view.dtype.kind == "f") == floats] for floats in (True, False)]
@@ -183,7 +192,7 @@ class Judge:
             if found := [slot for slot in suspects if self._overwrites(run, slot)]:
                 return self._adopt(found)
 
-    def _overwrites(self, run: Run, slot: Slot) -> bool:
+    def _overwrites(self, run: RunOnce, slot: Slot) -> bool:
         self._space.reset()
         fill(slot.array, slot.harmless_byte)
         filled = fingerprint(slot.array)
@@ -191,7 +200,7 @@ class Judge:
         self._space.undo_strays()
         return overwrites
 
-    def _start_for(self, run: Run, slot: Slot, first: Outcome, stale: bool) -> int | None:
+    def _start_for(self, run: RunOnce, slot: Slot, first: Outcome, stale: bool) -> int | None:
         """Poison is only for an array whose old values never matter, which two gentler runs must show first."""
         if slot.known_to_be_read:
             return None
@@ -211,7 +220,7 @@ class Judge:
         # It is written in part, and holds the answer already. From other values, a missing write shows.
         return slot.harmless_byte if stale and self._given is None and fingerprint(slot.array) != filled else None
 
-    def _repeats(self, run: Run, first: Outcome) -> bool:
+    def _repeats(self, run: RunOnce, first: Outcome) -> bool:
         result = _attempt(run)
         same = result is not _RAISED and self._close(_comparable(result), _comparable(first.returned))
         same = same and all(self._close(slot.array, copy) for slot, copy in first.written.items())
@@ -261,9 +270,19 @@ class Judge:
             returned = arrays if isinstance(expected.returned, tuple | list) or len(arrays) > 1 else arrays[0]
             return self._apply(returned, expected.returned)
         why = self._apply(returned, expected.returned)
-        shown = [leaf for _, leaf in leaves("", returned) if is_visible(leaf)]
+        shown = arrays_in(returned)
         rest = {s: copy for s, copy in expected.written.items() if not any(leaf is s.array for leaf in shown)}
         return why or self._written_difference(Outcome(None, rest))
+
+    def _outcome_difference(self, result: Any, expected: Outcome) -> str | None:
+        def outcome(returned: Any, written: list[Any]) -> Any:
+            return returned if returned is not None or not written else written[0] if len(written) == 1 else (*written,)
+
+        slots = self._space.outputs or self._space.changed_inputs()
+        got = outcome(self._returned(result) if _comparable(result) is not None else None, [s.array for s in slots])
+        if got is None:
+            return "it returns no value and changes no array"
+        return self._apply(got, outcome(expected.returned, list(expected.written.values())))
 
     def _written_difference(self, expected: Outcome) -> str | None:
         pairs = [(slot, copy) for slot, copy in expected.written.items() if not slot.only_returned]
@@ -283,7 +302,7 @@ class Judge:
 _RAISED = object()
 
 
-def _attempt(run: Run) -> Any:
+def _attempt(run: RunOnce) -> Any:
     """A candidate may reject the unusual values of a probe, which only shows that it reads them."""
     try:
         return run()

@@ -10,9 +10,8 @@ import torch
 
 from kgauge.errors import FuseError
 from kgauge.fusion.frontends.recording import split_structure
-from kgauge.fusion.fuse import Fused, fused_named
 from kgauge.fusion.launch.autograd import Differentiable, refuse_second_derivative
-from kgauge.fusion.launch.calls import Form, call_with
+from kgauge.fusion.launch.calls import Form, by_handle, call_with
 from kgauge.fusion.launch.torch import FRONTEND
 from kgauge.runtime.bounded import BoundedDict
 
@@ -24,7 +23,7 @@ _NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
 class _Site:
     """All of a call that an operator's arguments cannot carry."""
 
-    fused: "weakref.ref[Fused]"
+    fused: "weakref.ref[Any]"  # the Fused
     template: tuple[Any, ...]
     form: Form | None
     autocast: tuple[Any, ...]  # a compiled graph runs with autocast off, so the state it was traced in is kept
@@ -32,7 +31,7 @@ class _Site:
     differentiables: BoundedDict[Any, Differentiable] = dataclasses.field(default_factory=lambda: BoundedDict(256))
 
     @contextlib.contextmanager
-    def entered(self, tensors: Sequence[Any], numbers: Sequence[Any]) -> Iterator[tuple[Fused, list[Any]]]:
+    def entered(self, tensors: Sequence[Any], numbers: Sequence[Any]) -> Iterator[tuple[Any, list[Any]]]:
         fused, sources = self.fused(), {id(_TENSOR): iter(tensors), id(_NUMBER): iter(numbers)}
         assert fused is not None
         with contextlib.ExitStack() as stack:
@@ -54,7 +53,7 @@ def _site(name: str) -> _Site:
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def call_in_graph(handle: str, names: Sequence[str], out_count: int, *args: Any) -> Any:
     """Dynamo records this call as it is, and AOTAutograd then traces through it."""
-    fused, count = fused_named(handle), len(args) - out_count
+    fused, count = by_handle[handle], len(args) - out_count
     args, outs = args[:count], args[count:]
     tensors = [x for x in args if isinstance(x, torch.Tensor)]
     numbers = [x for x in args if type(x) in _NUMBERS]

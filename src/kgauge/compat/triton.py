@@ -1,0 +1,27 @@
+"""Triton's private names. Tried with Triton 3.6. Each says what happens without it."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+
+@contextlib.contextmanager
+def compiling_through(mode: Any) -> Iterator[bool]:
+    """Hand this thread's compilations to `mode`. It gives False before Triton 3.5, and configs then compile in turn."""
+    try:
+        from triton.runtime._async_compile import active_mode
+    except ImportError:
+        yield False
+        return
+    token = active_mode.set(mode)
+    try:
+        yield True
+    finally:
+        active_mode.reset(token)
+
+
+def make_device_cache(kernel: Any) -> None:
+    """Make a kernel's cache for the current device now. Triton kernels cannot be tuned without it."""
+    import triton
+
+    kernel.device_caches[triton.runtime.driver.active.get_current_device()]
