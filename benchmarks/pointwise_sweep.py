@@ -1,4 +1,4 @@
-"""Sweeps each schedule's block and tile sizes. The defaults in kgauge/pointwise/schedules rest on it."""
+"""Sweeps each schedule's block and tile sizes. The defaults in fusion/schedule rest on it."""
 
 import sys
 from concurrent.futures import ThreadPoolExecutor

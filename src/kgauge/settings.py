@@ -54,14 +54,9 @@ def counter_ranges() -> int:
     return int(text)
 
 
-def cxx_compiler() -> str | None:
-    """CXX: the host C++ compiler, for `sim`."""
-    return os.environ.get("CXX") or None
-
-
-def c_compiler() -> str | None:
-    """CC: the host C compiler, for CUPTI's callbacks."""
-    return os.environ.get("CC") or None
+def host_compiler(variable: str) -> str | None:
+    """CXX: the host C++ compiler, for `sim`. CC: the host C compiler, for CUPTI's callbacks."""
+    return os.environ.get(variable) or None
 
 
 def nvtx_is_watched() -> bool:

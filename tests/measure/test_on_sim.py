@@ -9,7 +9,7 @@ import pytest
 
 import kgauge as kg
 from kgauge.measure.sampler.harness import Flusher
-from kgauge.measure.sampler.peaks import peak_flops_per_s
+from kgauge.runtime.device import peak_flops_per_s
 from kgauge.measure.sampler.rotation import plan_ring
 from kgauge.measure.timers.cupti_timer import Record, reading_of
 from kgauge.measure.timers.kernels import Kernels, kernels_on, program

@@ -26,11 +26,11 @@ def grid(dtype=np.float32):
 def test_restoring_touches_only_the_elements_of_the_view(backend, view, on_device, monkeypatch):
     monkeypatch.setattr(snapshots, "_STAGING_BYTES", 64)
     base, expected = backend.put(grid(np.int16)), grid(np.int16) + 7
-    snapshot = snapshots.Snapshot({"nested": [view(base)]}, on_device=on_device)
-    assert snapshot.changed() == []
+    workspace = Workspace({"nested": [view(base)]}, Roles(), on_device=on_device)
+    assert workspace.changed_inputs() == []
     base += 7
-    assert len(snapshot.changed()) == bool(view(expected).size)
-    snapshot.restore()
+    assert len(workspace.changed_inputs()) == bool(view(expected).size)
+    workspace.restore_all()
     view(expected)[...] -= 7
     np.testing.assert_array_equal(backend.get(base), expected)
 

@@ -1,1 +1,3 @@
-"""The `kgauge` command. Each subcommand has its own module."""
+"""The commands, and their exit statuses."""
+
+CHECK_FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130

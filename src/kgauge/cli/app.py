@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from kgauge import __version__
-from kgauge.cli.statuses import BAD_INPUT
+from kgauge.cli import BAD_INPUT
 from kgauge.errors import KgaugeError
 
 # The module cli/commands/NAME.py defines `command`: a function, or a Typer for a group.

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from kgauge.errors import InputError
-from kgauge.storage.atomic import check_writable, write_atomically
+from kgauge.storage.atomic import check_writable, write_output
 
 STDOUT = Path("-")
 
@@ -27,13 +27,10 @@ class Outputs:
         return contextlib.redirect_stdout(sys.stderr) if self._piped else contextlib.nullcontext()
 
     def write(self, path: Path, text: str) -> None:
-        try:
-            if path == STDOUT:
-                self._stdout.write(text)
-            else:
-                write_atomically(path, text.encode(errors="replace"))
-        except OSError as error:
-            raise InputError(f"Cannot write {path}: {error.strerror}.") from error
+        if path == STDOUT:
+            self._stdout.write(text)
+        else:
+            write_output(path, text.encode(errors="replace"))
 
 
 @contextlib.contextmanager

@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from kgauge.counters.launches import Segment, first_difference, segments_of
-from kgauge.counters.metrics.catalog import parse_names
-from kgauge.counters.metrics.device import gpu_with_counters
+from kgauge.counters.metrics.catalog import gpu_with_counters, parse_names
 from kgauge.counters.metrics.overview import OVERVIEW, label
 from kgauge.counters.replay import Replay
 from kgauge.counters.results import CountedKernel, CountReport

@@ -8,10 +8,11 @@ from kgauge.counters.launches import Work, work_in
 from kgauge.cupti import activity
 from kgauge.errors import CountersError
 from kgauge.measure.sampler.harness import flusher_on
-from kgauge.runtime.arrays.libraries import current_stream, library_of
+from kgauge.measure.work import finished
+from kgauge.runtime.arrays.libraries import current_stream
 from kgauge.runtime.arrays.nested import arrays_in
 from kgauge.runtime.platform import Platform
-from kgauge.verify.snapshots import Snapshot
+from kgauge.verify.workspace import Roles, Workspace
 
 T = TypeVar("T")
 
@@ -35,12 +36,12 @@ class Replay:
         if platform.is_capturing(self._stream):
             raise CountersError("kg.count cannot run while a graph is being captured. Count the graph's replay.")
         platform.synchronize()
-        self._snapshot = Snapshot((args, self._kwargs))
+        self._arrays = Workspace({"args": args, "kwargs": self._kwargs}, Roles(), on_device=True)
         self._flush = flusher_on(platform) if cache == "cold" else None
 
     def prepare(self) -> None:
         # Only what has changed: rewriting an input would leave it dirty in a warm L2.
-        self._snapshot.restore(self._snapshot.changed())
+        self._arrays.undo_strays()
         if self._setup is not None:
             self._setup()
         self.platform.synchronize()
@@ -49,10 +50,7 @@ class Replay:
             self.platform.synchronize()
 
     def call(self) -> None:
-        for array in arrays_in(self._fn(*self._args, **self._kwargs)):
-            if (library := library_of(array)) is not None:  # JAX may not have launched yet
-                library.synchronize(array)
-        self.platform.synchronize()
+        finished(self.platform, lambda: self._fn(*self._args, **self._kwargs))
 
     def run(self, during: contextlib.AbstractContextManager[T]) -> T:
         """Prepare, then call inside `during`."""
@@ -75,5 +73,5 @@ class Replay:
 
     def abandon(self) -> None:
         self.platform.synchronize()
-        self._snapshot.restore()
+        self._arrays.restore_all()
         self.platform.synchronize()

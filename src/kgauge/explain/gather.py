@@ -11,7 +11,7 @@ from kgauge.counters.analysis.occupancy import limits_of
 from kgauge.counters.analysis.roofs import measure_roofs
 from kgauge.counters.analysis.verdict import Evidence, judge
 from kgauge.counters.count import count
-from kgauge.counters.metrics.device import gpu_with_counters
+from kgauge.counters.metrics.catalog import gpu_with_counters
 from kgauge.counters.metrics.overview import OVERVIEW
 from kgauge.counters.replay import Replay
 from kgauge.errors import KgaugeError, describe_error

@@ -89,7 +89,11 @@ class Fused:
         except (TypeError, RuntimeError):  # an argument that no kernel can take; the slow path says why
             run = None
         if run is None:
-            return self._first_call(args, form)
+            if any(isinstance(arg, Traced) for arg in args):  # inside another fused function
+                return call_with(self._function, args, form)
+            if any(map(compat.is_stand_in, args)) and _load_custom_op():
+                return _call_in_graph(self._handle, *(form or ((), 0)), *args)
+            run, key, pointers = self._first_runner(args, form)
         try:
             return run(pointers, args)
         except ScalarMisfit:
@@ -103,11 +107,7 @@ class Fused:
         binding = self._bind_symbolically(args, form, info) or self._bind(args, form, info, symbolic=False)
         return (binding if target else self._tuned(binding, args)[0]).plan
 
-    def _first_call(self, args: Sequence[Any], form: Form | None) -> Any:
-        if any(isinstance(arg, Traced) for arg in args):  # inside another fused function
-            return call_with(self._function, args, form)
-        if any(map(compat.is_stand_in, args)) and _load_custom_op():
-            return _call_in_graph(self._handle, *(form or ((), 0)), *args)
+    def _first_runner(self, args: Sequence[Any], form: Form | None) -> tuple[Runner, Hashable, list[int]]:
         frontend = frontend_of(args)
         self._check_guards()
         self._guards = find_guards(self._function)
@@ -123,10 +123,7 @@ class Fused:
             if settled:
                 self._runners.put((key, form) if form else key, run)
                 self._shortcut = frontend.shortcut(binding, args) if binding and form is None else None
-        try:
-            return run(pointers, args)
-        except ScalarMisfit:
-            return self._run_by_value(key, form)(pointers, args)
+        return run, key, pointers
 
     def _run_by_value(self, key: Hashable, form: Form | None) -> Runner:
         """For a function that looks at its scalars. It is traced for each new value, but not compiled again."""

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kgauge.display.markup import as_html
 from kgauge.display.table import Table
@@ -11,6 +11,7 @@ from kgauge.fusion.ir.graph import Graph
 from kgauge.fusion.ir.layout import Layout, simplify
 from kgauge.fusion.schedule import planner
 from kgauge.fusion.schedule.base import Knobs
+from kgauge.runtime.compile.cubin import compile_ptx
 from kgauge.runtime.device import DeviceInfo
 from kgauge.runtime.platform import Dim3, LaunchConfig
 
@@ -21,6 +22,10 @@ class FuseOptions(NamedTuple):
     knobs: Knobs = Knobs()
     pdl: bool = True
     tune: bool = False
+
+
+def _tiling(name: str) -> Any:
+    return property(lambda plan: plan._shape.tiling.get(name))
 
 
 class Plan:
@@ -50,8 +55,6 @@ class Plan:
 
     @functools.cached_property
     def ptx(self) -> str:
-        from kgauge.runtime.compile.cubin import compile_ptx
-
         return compile_ptx(self._program, self._device.arch)
 
     @property
@@ -82,21 +85,8 @@ class Plan:
     def pdl(self) -> bool:
         return self._config.pdl
 
-    @property
-    def tma_domain_outer(self) -> int | None:
-        return self._shape.tiling.get("tma_domain_outer")
-
-    @property
-    def tma_domain_inner(self) -> int | None:
-        return self._shape.tiling.get("tma_domain_inner")
-
-    @property
-    def tma_tile_outer(self) -> int | None:
-        return self._shape.tiling.get("tma_tile_outer")
-
-    @property
-    def tma_tile_inner(self) -> int | None:
-        return self._shape.tiling.get("tma_tile_inner")
+    tma_domain_outer, tma_domain_inner = _tiling("tma_domain_outer"), _tiling("tma_domain_inner")
+    tma_tile_outer, tma_tile_inner = _tiling("tma_tile_outer"), _tiling("tma_tile_inner")
 
     @property
     def kernels(self) -> tuple["Plan", ...]:

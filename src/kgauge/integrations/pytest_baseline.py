@@ -7,7 +7,7 @@ from typing import Any
 from kgauge.display.table import one_line
 from kgauge.measure.measurement import Measurement
 from kgauge.runtime.selection import default_platform
-from kgauge.storage.atomic import check_writable, write_atomically
+from kgauge.storage.atomic import check_writable, write_output
 from kgauge.suite import regression
 from kgauge.suite.result_files import from_json, read_results, to_json
 from kgauge.suite.results import Results, Row, Run, by_key, environment_of
@@ -52,7 +52,7 @@ class Ledger:
                 saved.rows if saved and not regression.machine_difference(saved.environment, self._environment) else ()
             )
             rows = list((by_key(kept) | by_key(self._rows)).values())
-            write_atomically(self._save, to_json(Results(self._environment, rows)).encode())
+            write_output(self._save, to_json(Results(self._environment, rows)).encode())
 
     def summary(self) -> Iterator[str]:
         if not self._rows:

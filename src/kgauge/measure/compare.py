@@ -9,7 +9,7 @@ from kgauge.display.table import Parts, Table, interval_text
 from kgauge.display.text import as_text
 from kgauge.errors import InputError
 from kgauge.measure.measurement import TIMING_COLUMNS, Measurement, conditions_text, timing_cells
-from kgauge.measure.options import options_from
+from kgauge.measure.options import Options, check_option_names
 from kgauge.measure.side_by_side import run_side_by_side
 from kgauge.verify.tolerances import Check
 
@@ -83,8 +83,9 @@ def compare(
         raise InputError('kg.compare takes a dict of two or more callables, such as {"old": f, "new": g}.')
     if check is not None and not callable(check):
         raise InputError(f"check must be kg.close() or a function of two results, but is {check!r:.80}.")
+    check_option_names(options)
     compared = {}
-    for name, outcome in run_side_by_side(entries, args, kwargs, options_from(options), check, raising=True).items():
+    for name, outcome in run_side_by_side(entries, args, kwargs, Options(**options), check, raising=True).items():
         assert outcome.measurement and outcome.judgement
         speedup, low, high, verdict = outcome.judgement
         verdict = "wrong" if outcome.difference else verdict

@@ -1,9 +1,10 @@
 """The options that `bench`, `compare` and the tuner share."""
 
 import dataclasses
+import difflib
 import math
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from kgauge.errors import InputError, check_choice
@@ -38,7 +39,7 @@ class Options:
 OPTION_NAMES = tuple(field.name for field in dataclasses.fields(Options))
 
 
-def options_from(given: Mapping[str, Any]) -> Options:
-    if unknown := [name for name in given if name not in OPTION_NAMES]:
-        raise InputError(f"Unknown option {unknown[0]!r}. The timing options are: {', '.join(OPTION_NAMES)}.")
-    return Options(**given)
+def check_option_names(given: Iterable[str], valid: Sequence[str] = OPTION_NAMES) -> None:
+    for name in (name for name in given if name not in valid):
+        hint = "".join(f"Did you mean {near}? " for near in difflib.get_close_matches(name, valid, 1))
+        raise InputError(f"Unknown option {name!r}. {hint}The options are: {', '.join(dict.fromkeys(valid))}.")

@@ -12,7 +12,7 @@ from kgauge.measure.measurement import Measurement
 from kgauge.measure.options import Options
 from kgauge.measure.sampler.sampler import Sampler
 from kgauge.measure.sampler.series import Series
-from kgauge.measure.work import bind, check_arguments, settle
+from kgauge.measure.work import bind, check_arguments, finished
 from kgauge.runtime.platform import Platform
 from kgauge.stats.sequential import fewest_values
 from kgauge.stats.verdicts import Judgement, judge
@@ -104,21 +104,19 @@ def _checking(
 ) -> Callable[[Callable[..., Any]], str | None]:
     """Gives a function that says how a callable's outcome differs from that of the first one that it was given."""
 
-    def finished(work: Callable[[], Any]) -> Any:
+    def alone(work: Callable[[], Any]) -> Any:
         platform.synchronize()  # the work may use another stream than the one that its arguments were reset on
-        settle(result := work())
-        platform.synchronize()
-        return result
+        return finished(platform, work)
 
     def difference(fn: Callable[..., Any]) -> str | None:
-        run = functools.partial(finished, bind(fn, args, kwargs))
+        run = functools.partial(alone, bind(fn, args, kwargs))
         try:
             if checker.is_ready:
                 why = checker.verdict(run)
                 return why and why + "; but the baseline does not repeat its own result either" * (not checker.repeats)
             checker.learn(run)
         finally:
-            finished(workspace.restore_all)
+            alone(workspace.restore_all)
         if checker.sees_nothing:
             raise InputError(
                 "There is nothing to check: the baseline returns no value and changes no array in args. "
@@ -127,8 +125,8 @@ def _checking(
         return None
 
     check_arguments(args, kwargs)
-    prepare = setup and functools.partial(finished, setup)
-    finished(setup or int)
+    prepare = setup and functools.partial(alone, setup)
+    alone(setup or (lambda: None))
     workspace = Workspace({"args": args, "kwargs": kwargs}, Roles(), prepare, on_device=True)
     checker = Checker(workspace, check, same_writes=False)
     return difference

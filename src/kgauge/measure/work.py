@@ -43,6 +43,13 @@ def settle(result: Any) -> None:
         array.block_until_ready()
 
 
+def finished(platform: Platform, work: Callable[[], Any]) -> Any:
+    """Call `work`, and wait until the device has done it."""
+    settle(result := work())
+    platform.synchronize()
+    return result
+
+
 def capturing_libraries(platform: Platform, arrays: Iterable[Any]) -> list[ArrayLibrary]:
     """The libraries whose current stream can be switched to one that is being captured."""
     return [library for library in gpu_libraries(arrays) if library.current_stream(platform.device) is not None]
@@ -69,3 +76,8 @@ def capture(work: Callable[[int], Any], platform: Platform, libraries: Sequence[
 
 def cannot_capture(cause: str) -> MeasureError:
     return MeasureError(f'Cannot capture the callable into a graph: {cause}. Use mode="loop", or Worker.run.')
+
+
+def in_turn(*steps: Callable[[], Any] | None) -> Callable[[], Any] | None:
+    given = [step for step in steps if step is not None]
+    return (lambda: [step() for step in given]) if given else None

@@ -1,5 +1,6 @@
 """A GPU described as plain data, so that plans can be made without one."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from kgauge.errors import check_choice
@@ -31,3 +32,19 @@ _TARGETS = {"A100": A100, "H100": H100, "H200": H200, "B200": B200, "sm_80": A10
 def target_named(name: str) -> DeviceInfo:
     check_choice("target", name, _TARGETS)
     return _TARGETS[name]
+
+
+# Dense tensor-core FLOPs per SM and cycle, for the cards whose rate follows from their compute capability.
+_FLOPS_PER_CYCLE = {
+    80: {16: 2048, 32: 1024, 64: 128},
+    90: {8: 8192, 16: 4096, 32: 2048, 64: 256},
+    100: {8: 16384, 16: 8192, 32: 4096},
+}
+
+
+def peak_flops_per_s(
+    compute_capability: int, sm_count: int, clock_hz: float, float_bits: Iterable[int]
+) -> float | None:
+    """At the top clock, for the narrowest float type in use. float32 counts as TF32. None if it is not known."""
+    per_cycle = _FLOPS_PER_CYCLE.get(compute_capability, {}).get(min(float_bits, default=0))
+    return per_cycle * sm_count * clock_hz if per_cycle else None

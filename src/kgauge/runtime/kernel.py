@@ -11,6 +11,7 @@ from kgauge.runtime import observer
 from kgauge.runtime.arguments import pack_arguments
 from kgauge.runtime.arrays.libraries import current_stream, library_of, stream_handle
 from kgauge.runtime.arrays.view import common_device
+from kgauge.runtime.compile.cubin import compile_ptx
 from kgauge.runtime.compile.program import Program
 from kgauge.runtime.device import HOST
 from kgauge.runtime.platform import Buffer, Dim3, Function, LaunchConfig, Platform
@@ -78,8 +79,6 @@ class Kernel:
 
     def ptx(self, arch: str | None = None) -> str:
         """The PTX that NVRTC gives. With an `arch`, here or in the constructor, it needs no GPU."""
-        from kgauge.runtime.compile.cubin import compile_ptx
-
         return compile_ptx(self._program, arch or self._program.arch or default_platform().info.arch)
 
     def launch(

@@ -68,10 +68,6 @@ class Function(abc.ABC):
         The result takes `(stream, *values)`. The struct is `values` packed by `head_format`, then `tail`.
         """
 
-    @abc.abstractmethod
-    def global_address(self, name: str) -> int:
-        """The address of an `extern "C" __device__` variable of the kernel's program."""
-
 
 class Platform(abc.ABC):
     """One device. A stream is the driver's handle as an integer; 0 is the default stream."""

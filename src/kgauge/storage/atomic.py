@@ -28,6 +28,14 @@ def write_atomically(path: str | os.PathLike[str], data: bytes, *, durable: bool
         raise
 
 
+def write_output(path: Path, data: bytes) -> None:
+    """For a path that the user gave."""
+    try:
+        write_atomically(path, data)
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}.") from error
+
+
 def check_writable(*paths: Path | None) -> None:
     """Refuse an output path before the run, not after it."""
     for path in paths:

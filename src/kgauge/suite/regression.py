@@ -1,9 +1,11 @@
 """Whether new results are slower than old ones by more than a threshold."""
 
+import collections
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from kgauge.display.table import Table
 from kgauge.errors import InputError
 from kgauge.stats.runs import Ratio, has_repeats, time_ratio
 from kgauge.suite.results import Results, Row, by_key
@@ -89,3 +91,25 @@ def caveats(old: Results, new: Results) -> Iterator[str]:
         yield from (f"The {setting}s differ: {a} before, {b} now." for a, b in sorted(values) if a != b)
     if (a := old.environment.get("driver")) != (b := new.environment.get("driver")):
         yield f"The drivers differ: {a} before, {b} now."
+
+
+_COLUMNS = ("row", "old µs", "new µs", "change", "interval", "verdict", "note")
+_ORDER = (*FAILING, *DOUBTFUL, "improved", "ok")
+_MAX_NOTE = 120
+
+
+def _cells(changes: Sequence[Change]) -> Iterator[list[str]]:
+    for change in sorted(changes, key=lambda change: _ORDER.index(change.verdict)):
+        times = ["" if time is None else f"{time:,.2f}" for time in (change.old_us, change.new_us)]
+        ratio = change.ratio
+        shift = [f"{ratio.value - 1:+.1%}", f"{ratio.low - 1:+.1%} to {ratio.high - 1:+.1%}"] if ratio else ["", ""]
+        yield [change.label, *times, *shift, change.verdict, change.note[:_MAX_NOTE]]
+
+
+def tally(changes: Sequence[Change]) -> str:
+    counts = collections.Counter(change.verdict for change in changes)
+    return ", ".join(f"{counts[verdict]} {verdict}" for verdict in _ORDER if counts[verdict])
+
+
+def change_table(changes: Sequence[Change]) -> Table:
+    return Table(_COLUMNS, list(_cells(changes)), range(1, 5))

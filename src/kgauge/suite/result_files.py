@@ -8,7 +8,8 @@ import math
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from msgspec import UNSET, Meta, Struct, UnsetType
+import msgspec
+from msgspec import Meta, Struct
 
 from kgauge.errors import InputError
 from kgauge.measure.measurement import Measurement, MeasurementWarning
@@ -29,43 +30,36 @@ class _StoredWarning(Struct):
     message: str
 
 
-class _StoredRun(Struct, kw_only=True):
-    """A `Measurement`'s fields, after those of its judgement if it has one."""
-
-    speedup: _Positive | UnsetType = UNSET
+class _Judged(Struct, kw_only=True):
+    speedup: _Positive | None = None
     speedup_ci: tuple[_Amount, _Amount | None] = (0.0, None)
     verdict: str = "unclear"
-    samples_us: Annotated[tuple[_Positive, ...], Meta(min_length=1)]
-    raw_samples_us: Annotated[tuple[_Amount, ...], Meta(min_length=1)]
-    bias_us: Annotated[float, Meta(ge=-1e24, le=1e24)]
-    floor_us: _Amount
-    resolution_us: _Amount
-    calls_per_sample: Annotated[int, Meta(ge=1, le=1 << 62)]
-    host_us: _Amount
-    timer: str
-    timer_reason: str
-    cache: str
-    mode: str
-    platform: str
-    device: str
-    warnings: list[_StoredWarning]
-    nbytes: _Amount | None = None
-    flops: _Amount | None = None
-    peak_bytes_per_s: _Amount | None = None
-    peak_flops_per_s: _Amount | None = None
-    span_us: _Amount | None = None
-    busy_us: _Amount | None = None
-    kernels_us: dict[str, _Amount]
 
-    def run(self) -> Run:
-        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(Measurement)}
-        fields["warnings"] = tuple(MeasurementWarning(each.code, each.message) for each in self.warnings)
-        if self.speedup is UNSET:
-            return Run(Measurement(**fields))
-        low, high = self.speedup_ci
-        return Run(
-            Measurement(**fields), Judgement(self.speedup, low, math.inf if high is None else high, self.verdict)
-        )
+
+_STORED_AS: dict[Any, Any] = {  # by a field's name, else by its type
+    "samples_us": Annotated[tuple[_Positive, ...], Meta(min_length=1)],
+    "raw_samples_us": Annotated[tuple[_Amount, ...], Meta(min_length=1)],
+    "bias_us": Annotated[float, Meta(ge=-1e24, le=1e24)],
+    "warnings": list[_StoredWarning],
+    "kernels_us": dict[str, _Amount],
+    int: Annotated[int, Meta(ge=1, le=1 << 62)],
+    float: _Amount,
+    float | None: _Amount | None,
+}
+_RUN_FIELDS: list[Any] = [
+    (field.name, _STORED_AS.get(field.name, _STORED_AS.get(field.type, field.type)), *[None] * (field.default is None))
+    for field in dataclasses.fields(Measurement)
+]
+_StoredRun: Any = msgspec.defstruct("_StoredRun", _RUN_FIELDS, bases=(_Judged,), kw_only=True)
+
+
+def _run(stored: Any) -> Run:
+    fields = {name: getattr(stored, name) for name, *_ in _RUN_FIELDS}
+    fields["warnings"] = tuple(MeasurementWarning(each.code, each.message) for each in stored.warnings)
+    low, high = stored.speedup_ci
+    return Run(
+        Measurement(**fields), stored.speedup and Judgement(stored.speedup, low, high or math.inf, stored.verdict)
+    )
 
 
 class _StoredRow(Struct):
@@ -92,8 +86,7 @@ class _StoredResults(Struct):
 
     def results(self) -> Results:
         rows = [
-            Row(r.benchmark, r.parameters, r.entry, r.status, r.message, tuple(map(_StoredRun.run, r.runs)))
-            for r in self.rows
+            Row(r.benchmark, r.parameters, r.entry, r.status, r.message, tuple(map(_run, r.runs))) for r in self.rows
         ]
         return Results(self.environment, rows, self.complete)
 

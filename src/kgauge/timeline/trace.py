@@ -15,7 +15,7 @@ from kgauge.runtime import observer
 from kgauge.runtime.arrays.libraries import current_stream, view_of
 from kgauge.runtime.registry import platform_on
 from kgauge.runtime.selection import default_platform
-from kgauge.storage.atomic import check_writable, write_atomically
+from kgauge.storage.atomic import check_writable, write_output
 from kgauge.timeline.analysis.summary import Summary
 from kgauge.timeline.collectors.launches import LaunchRecorder
 from kgauge.timeline.collectors.session import TraceSession
@@ -141,10 +141,7 @@ class Trace:
         target, recorded = check_output(path), self._result()
         drawing = draw(recorded, None if max_scopes is None else _whole("max_scopes", max_scopes, 1, 2**62))
         exporter = importlib.import_module(f"kgauge.timeline.files.{_EXPORTERS[target.suffix]}")
-        try:
-            write_atomically(target, exporter.encode(drawing))
-        except OSError as error:
-            raise InputError(f"Cannot write {path}: {error.strerror}.") from error
+        write_output(target, exporter.encode(drawing))
         for note in drawing.notes[len(recorded.notes) :]:
             _log.warning("%s: %s", target.name, note)
 

@@ -1,13 +1,12 @@
 """The options that `tune` and `autotune` share."""
 
 import dataclasses
-import difflib
 import numbers
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from kgauge.errors import InputError, check_choice
-from kgauge.measure.options import OPTION_NAMES, Options
+from kgauge.measure.options import OPTION_NAMES, Options, check_option_names
 from kgauge.tuner.search.search import check_budget
 
 EXECUTORS = ("ray", "distributed")
@@ -61,11 +60,7 @@ def check_executor(executor: object) -> None:
 def gather_options(given: Mapping[str, Any]) -> TuneOptions:
     """Sort keyword arguments into the tuner's own, a kernel's launch shape and `bench`'s."""
     own = [field.name for field in dataclasses.fields(TuneOptions) if field.name not in ("launch", "sampling")]
-    valid = [*own, *LAUNCH_OPTIONS, *OPTION_NAMES]
-    for name in given.keys() - valid:
-        near = difflib.get_close_matches(name, valid, 1)
-        hint = f"Did you mean {near[0]}?" if near else f"The options are: {', '.join(dict.fromkeys(valid))}."
-        raise InputError(f"Unknown option {name!r}. {hint}")
+    check_option_names(given, [*own, *LAUNCH_OPTIONS, *OPTION_NAMES])
     given = {name: value for name, value in given.items() if value is not None}
     return TuneOptions(
         **{name: given[name] for name in own if name in given},

@@ -6,10 +6,10 @@ import functools
 import logging
 import math
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from kgauge.errors import InputError, StoredDataError, TuningMissError, check_choice
+from kgauge.errors import InputError, StoredDataError, TuneError, TuningMissError, check_choice
 from kgauge.runtime.arrays.libraries import current_stream
 from kgauge.runtime.bounded import BoundedDict
 from kgauge.runtime.platform import Platform
@@ -19,7 +19,6 @@ from kgauge.tuner.candidates.tunables import Args, Kwargs, Tunable
 from kgauge.tuner.candidates.warm_up import calls_for_all_buckets
 from kgauge.tuner.driver import TuningRun, one_at_a_time, open_executor
 from kgauge.tuner.executors.distributed import DistributedExecutor
-from kgauge.tuner.executors.local import Executor
 from kgauge.tuner.options import gather_options
 from kgauge.tuner.race.evaluator import Task, platform_for
 from kgauge.tuner.search.spaces import first_allowed
@@ -63,12 +62,6 @@ def compiler_of(source: Source, platform: Platform) -> str:
     return ", ".join(found + [platform.compiler_version() for name in source.packages if name == OWN_COMPILER])
 
 
-def name_among_ranks(name: str) -> str:
-    """Ranks run the same program, so the n-th thing of one name is the same thing in all of them."""
-    _shared_names[name] += 1
-    return f"{name}#{_shared_names[name]}"
-
-
 def is_capturing(platform: Platform, arrays: Sequence[Any]) -> bool:
     return platform.is_capturing(current_stream(platform.device, arrays))
 
@@ -91,7 +84,21 @@ class Resolver:
 
     @functools.cached_property
     def _name_among_ranks(self) -> str:
-        return name_among_ranks(self.name)
+        """Ranks run the same program, so the n-th thing of one name is the same thing in all of them."""
+        _shared_names[self.name] += 1
+        return f"{self.name}#{_shared_names[self.name]}"
+
+    def tune(self, args: Args, kwargs: Kwargs) -> TuneResult:
+        """Measure, whatever is stored, and store nothing."""
+        self.tunable.refuse_conflicts(args, kwargs)
+        task = Task(self.tunable, args, kwargs)
+        if is_capturing(platform := platform_for(task.arrays), task.arrays):
+            raise TuneError("Nothing can be tuned while a graph is being captured. Tune before the capture.")
+        key, executor = self._key(task, platform), self.tunable.options.executor
+        # Ranks agree on one winner even where their sizes differ.
+        ranks = self._ranks(dataclasses.replace(key, arguments={}, key={})) if executor == "distributed" else None
+        with one_at_a_time(platform):
+            return self._carry_out(task, key, executor, ranks)
 
     def resolve(self, args: Args, kwargs: Kwargs) -> Choice:
         self.tunable.refuse_conflicts(args, kwargs)
@@ -131,7 +138,8 @@ class Resolver:
             waited_for = self._entries.get(key.digest)  # another thread may have tuned it meanwhile
             if waited_for and (config := self._valid(waited_for, task)) is not None:
                 return Choice(config, True)
-            config = self._valid(self._tune(task, key, executor, session), task)
+            result = self._carry_out(task, key, executor, self._ranks(key) if executor == "distributed" else None)
+            config = self._valid(self._keep(key, result, session), task)
         config = self._fallback(task) if config is None else config
         if for_real:
             self.tunable.after_tuning(config, task.args, task.kwargs)
@@ -206,10 +214,9 @@ class Resolver:
         configs = (self._valid(relatives[at], task) for apart, at in near if apart < math.inf)
         return next((config for config in configs if config is not None), None)
 
-    def _tune(self, task: Task, key: Key, executor: str | None, session: Session | None) -> Entry:
+    def _carry_out(self, task: Task, key: Key, executor: str | None, ranks: DistributedExecutor | None) -> TuneResult:
         run, opened = TuningRun(task, self._run_identity(key)), open_executor(task, executor)
-        result = carry_out(run, opened, self._ranks(key) if executor == "distributed" else None, key)
-        return self._keep(key, result, session)
+        return run.carry_out(opened) if ranks is None else ranks.tune(run.carry_out, run.space, opened, key)
 
     def _keep(self, key: Key, result: TuneResult, session: Session | None) -> Entry:
         entry = self._entries.put(key.digest, entry_of(key, result))
@@ -231,32 +238,19 @@ class Resolver:
         return entry
 
 
-def carry_out(run: TuningRun, executor: Executor, ranks: DistributedExecutor | None, key: Key) -> TuneResult:
-    return run.carry_out(executor) if ranks is None else ranks.tune(run.carry_out, run.space, executor, key)
-
-
 def _report(session: Session | None, lookup: Lookup) -> None:
     if session and session.report:
         session.report(lookup)
 
 
 def choose_config(
-    candidate: Callable[..., Any],
-    configs: Sequence[Config],
-    args: Args,
-    kwargs: Kwargs | None = None,
-    *,
-    name: str,
-    source: str,
-    key: Mapping[str, Any] | None = None,
-    on_miss: str = "tune",
-    store: Any = None,
-    **options: Any,
+    candidate: Callable[..., Any], configs: Sequence[Config], args: Args, *, source: str, **options: Any
 ) -> Choice:
     """For kgauge's own generated kernels: one of `configs` for one call, from the store or by tuning.
 
     `source` stands for the code. It does not run the winner, and it remembers nothing: cache a choice that is settled.
     """
-    policy = Policy(key=None if key is None else lambda *_: key, name=name, on_miss=on_miss, store=store)
+    key, name, on_miss = options.pop("key", None), options.pop("name"), options.pop("on_miss", "tune")
+    policy = Policy(key=None if key is None else lambda *_: key, name=name, on_miss=on_miss)
     tunable = Tunable(candidate, configs, gather_options(options))
-    return Resolver(tunable, policy, Source(digest_of(source), (OWN_COMPILER,))).resolve(args, kwargs or {})
+    return Resolver(tunable, policy, Source(digest_of(source), (OWN_COMPILER,))).resolve(args, {})

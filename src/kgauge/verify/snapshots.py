@@ -12,7 +12,6 @@ import numpy as np
 from kgauge.errors import KgaugeError
 from kgauge.runtime.arrays.host_copy import to_numpy
 from kgauge.runtime.arrays.libraries import current_stream, library_of, view_of
-from kgauge.runtime.arrays.nested import arrays_in
 from kgauge.runtime.arrays.view import ArrayView, contiguous_strides, dense_strides
 from kgauge.runtime.device import HOST
 from kgauge.runtime.dtypes import UINT8
@@ -148,27 +147,3 @@ class SavedArray:
             if saving:
                 self._platform.copy(host, staging.pointer, nbytes, stream)
         self._platform.synchronize(stream)
-
-
-class Snapshot:
-    """The values of every writable array in `values`, which may nest tuples, lists and dicts.
-
-    With `on_device=False`, or where the GPU is full, the copies are in host memory. Work on other streams than the
-    current one must have finished before saving and before restoring.
-    """
-
-    def __init__(self, values: Any, *, on_device: bool = True) -> None:
-        arrays = {id(array): array for array in arrays_in(values) if not view_of(array).readonly}
-        self.saved = [SavedArray(array, on_device=on_device) for array in arrays.values()]
-        self._fingerprints = [fingerprint(saved.array) for saved in self.saved]
-
-    def changed(self) -> list[Any]:
-        """The arrays whose bits are no longer those that were saved."""
-        pairs = zip(self.saved, self._fingerprints, strict=True)
-        return [saved.array for saved, before in pairs if fingerprint(saved.array) != before]
-
-    def restore(self, arrays: list[Any] | None = None) -> None:
-        """Put back all arrays, or these, in order on the current stream."""
-        for saved in self.saved:
-            if arrays is None or any(saved.array is array for array in arrays):
-                saved.restore()

@@ -15,9 +15,9 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from kgauge.cli import BAD_INPUT, CHECK_FAILED, INTERRUPTED
 from kgauge.cli.options import BenchmarkFile, Keyword, PlatformName, open_platform
 from kgauge.cli.outputs import STDOUT, Outputs, termination_as_interrupt
-from kgauge.cli.statuses import BAD_INPUT, CHECK_FAILED, INTERRUPTED
 from kgauge.display.table import one_line
 from kgauge.display.text import show
 from kgauge.measure.options import CACHES, MODES, TIMERS, Options
@@ -101,21 +101,6 @@ def _run_here(
             keep(Results(environment, rows, complete=done == len(points)))
 
 
-def _with_progress(points: Sequence[BenchmarkPoint]) -> Generator[BenchmarkPoint, None, None]:
-    console = Console(stderr=True)
-    columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
-    # No thread redraws it, since one would take the interpreter away from the work that is being timed.
-    with Progress(
-        *columns, console=console, auto_refresh=False, transient=True, disable=not console.is_terminal
-    ) as bar:
-        task = bar.add_task("", total=len(points))
-        for done, point in enumerate(points):
-            bar.update(task, completed=done, description=one_line(point.label), refresh=True)
-            if not console.is_terminal:
-                print(f"[{done + 1}/{len(points)}] {one_line(point.label)}", file=sys.stderr)
-            yield point
-
-
 def _run_in_processes(arguments: list[str], count: int, keep: Callable[[Results], None]) -> None:
     """This process opens no GPU context, which its children would report as another user of the card."""
     repeats: list[Results] = []
@@ -142,3 +127,18 @@ def _run_in_processes(arguments: list[str], count: int, keep: Callable[[Results]
             if len(repeats) <= index or not repeats[-1].complete:
                 print(f"kgauge: process {index + 1} ended early, with status {status}.", file=sys.stderr)
                 raise typer.Exit(CHECK_FAILED)
+
+
+def _with_progress(points: Sequence[BenchmarkPoint]) -> Generator[BenchmarkPoint, None, None]:
+    console = Console(stderr=True)
+    columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
+    # No thread redraws it, since one would take the interpreter away from the work that is being timed.
+    with Progress(
+        *columns, console=console, auto_refresh=False, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task("", total=len(points))
+        for done, point in enumerate(points):
+            bar.update(task, completed=done, description=one_line(point.label), refresh=True)
+            if not console.is_terminal:
+                print(f"[{done + 1}/{len(points)}] {one_line(point.label)}", file=sys.stderr)
+            yield point

@@ -5,14 +5,14 @@ from typing import Annotated
 
 import typer
 
-from kgauge.cli.statuses import CHECK_FAILED
+from kgauge.cli import CHECK_FAILED
 from kgauge.display.markup import as_markdown
 from kgauge.display.table import Parts, one_line
 from kgauge.display.text import show
 from kgauge.errors import InputError
 from kgauge.stats.runs import MIN_REPEATS
 from kgauge.suite import regression
-from kgauge.suite.change_table import change_table, tally
+from kgauge.suite.regression import change_table, tally
 from kgauge.suite.result_files import read_results
 
 

@@ -5,14 +5,13 @@ from typing import Annotated
 
 import typer
 
+from kgauge.cli import CHECK_FAILED
 from kgauge.cli.options import BenchmarkFile, Keyword, PlatformName, open_platform
-from kgauge.cli.statuses import CHECK_FAILED
 from kgauge.counters.count import check_cache
-from kgauge.counters.metrics.catalog import parse_names
-from kgauge.counters.metrics.device import gpu_with_counters
+from kgauge.counters.metrics.catalog import gpu_with_counters, parse_names
 from kgauge.counters.metrics.overview import MEANINGS, OVERVIEW
 from kgauge.display.text import show
-from kgauge.storage.atomic import check_writable, write_atomically
+from kgauge.storage.atomic import check_writable, write_output
 from kgauge.suite.benchmark_file import load_points
 from kgauge.suite.counts import count_parts, count_point, counts_json
 
@@ -38,6 +37,6 @@ def command(
             rows.append(row)
     show(f"{MEANINGS[name].name}: {MEANINGS[name].meaning}" for name in names if name in MEANINGS)
     if json:
-        write_atomically(json, counts_json(rows, gpu.description, catalog.chip).encode())
+        write_output(json, counts_json(rows, gpu.description, catalog.chip).encode())
     if any(row.status == "failed" for row, _ in rows):
         raise typer.Exit(CHECK_FAILED)

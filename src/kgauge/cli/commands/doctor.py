@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 import typer
 
 from kgauge import __version__, settings
+from kgauge.cli import CHECK_FAILED
 from kgauge.cli.options import PlatformName, open_platform
-from kgauge.cli.statuses import CHECK_FAILED
 from kgauge.cupti import activity, library
 from kgauge.display.table import Table
 from kgauge.display.text import show
@@ -20,7 +20,7 @@ from kgauge.measure.timers.clock_sync import read_clocks
 from kgauge.measure.timers.kernels import kernels_on
 from kgauge.runtime import nvml
 from kgauge.runtime.compile import native
-from kgauge.runtime.compile.cubin import nvrtc_version
+from kgauge.runtime.compile.nvrtc import nvrtc_version
 from kgauge.runtime.platform import Platform
 
 _PACKAGES = ("numpy", "cuda-bindings", "cuda-core", "torch", "triton", "cupy-cuda13x", "cupy-cuda12x", "jax", "ray")

@@ -7,10 +7,10 @@ import typer
 from rich.console import Console
 from rich.progress import track
 
+from kgauge.cli import CHECK_FAILED
 from kgauge.cli.options import BenchmarkFile, Keyword, PlatformName, open_platform
-from kgauge.cli.statuses import CHECK_FAILED
 from kgauge.errors import InputError
-from kgauge.storage.atomic import check_writable, write_atomically
+from kgauge.storage.atomic import check_writable, write_output
 from kgauge.suite.benchmark_file import load_points
 
 MAX_POINTS = 200
@@ -34,7 +34,7 @@ def command(
     if len(points) > MAX_POINTS:
         raise InputError(f"{file} has {len(points):,} points, and a page holds {MAX_POINTS}. Choose some with -k.")
     findings = gather(file.name, track(points, "Explaining", console=Console(stderr=True), transient=True), where)
-    write_atomically(output, render_page(findings).encode(errors="replace"))
+    write_output(output, render_page(findings).encode(errors="replace"))
     missing = dict(findings.missing)
     for point in findings.points:
         for entry in point.entries:

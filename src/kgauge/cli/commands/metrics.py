@@ -7,8 +7,7 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from kgauge.counters.metrics.catalog import Catalog, Metric, catalog_of, parse_names
-from kgauge.counters.metrics.device import gpu_with_counters
+from kgauge.counters.metrics.catalog import Catalog, Metric, catalog_of, gpu_with_counters, parse_names
 from kgauge.counters.metrics.overview import MEANINGS, OVERVIEW
 from kgauge.cupti.profiler_host import KINDS
 from kgauge.errors import InputError

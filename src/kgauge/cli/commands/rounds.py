@@ -9,13 +9,12 @@ from typing import Annotated
 
 import typer
 
+from kgauge.cli import CHECK_FAILED, INTERRUPTED
 from kgauge.cli.options import BenchmarkFile, Keyword, PlatformName, open_platform
 from kgauge.cli.outputs import Outputs, termination_as_interrupt
-from kgauge.cli.statuses import CHECK_FAILED, INTERRUPTED
 from kgauge.suite.benchmark_file import load_points
 from kgauge.suite.results import Row, environment_of
-from kgauge.suite.rounds import Rounds, run_rounds
-from kgauge.suite.rounds_text import rounds_json, rounds_lines
+from kgauge.suite.rounds import Rounds, rounds_json, rounds_lines, run_rounds
 from kgauge.suite.rows import each_entry
 
 

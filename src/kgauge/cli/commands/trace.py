@@ -11,8 +11,8 @@ from typing import Annotated
 
 import typer
 
+from kgauge.cli import CHECK_FAILED
 from kgauge.cli.options import PlatformName, open_platform
-from kgauge.cli.statuses import CHECK_FAILED
 from kgauge.display.text import show
 from kgauge.errors import InputError, KgaugeError
 from kgauge.timeline.trace import MAX_SCOPES, check_output, trace

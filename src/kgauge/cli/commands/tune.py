@@ -10,11 +10,11 @@ import typer
 from rich.console import Console
 from rich.progress import track
 
+from kgauge.cli import CHECK_FAILED
 from kgauge.cli.options import BenchmarkFile, Keyword, PlatformName, open_platform
-from kgauge.cli.statuses import CHECK_FAILED
 from kgauge.display import text
 from kgauge.errors import InputError, SetupError, StoredDataError, describe_error
-from kgauge.storage.atomic import check_writable, write_atomically
+from kgauge.storage.atomic import check_writable, write_output
 from kgauge.suite.benchmark_file import load_points
 from kgauge.suite.case import Case
 from kgauge.suite.rows import each_entry
@@ -88,7 +88,7 @@ def export(
     before = read_entries(file) if file.is_file() and file.stat().st_size else []
     new = {entry.key.digest for entry in entries}
     kept = [] if replace else [entry for entry in before if entry.key.digest not in new]
-    write_atomically(file, dump_entries(entries + kept))
+    write_output(file, dump_entries(entries + kept))
     print(f"Exported {_count(len(entries))} to {file}" + (f", beside the {len(kept)} that it had." if kept else "."))
 
 

@@ -8,8 +8,7 @@ from kgauge import settings
 from kgauge.counters.live.placement import KernelSlice as KernelSlice
 from kgauge.counters.live.placement import LiveRange as LiveRange
 from kgauge.counters.live.placement import place_on_kernels, place_on_zones
-from kgauge.counters.metrics.catalog import Catalog, parse_names
-from kgauge.counters.metrics.device import gpu_with_counters
+from kgauge.counters.metrics.catalog import Catalog, gpu_with_counters, parse_names
 from kgauge.counters.metrics.overview import MEANINGS, OVERVIEW
 from kgauge.cupti import range_profiler, range_stream
 from kgauge.cupti.profiler_calls import error_for

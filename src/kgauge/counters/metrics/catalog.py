@@ -7,8 +7,11 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from kgauge.counters.metrics.overview import LIVE_EXTRAS, MEANINGS, OVERVIEW
+from kgauge.cupti import range_profiler
 from kgauge.cupti.profiler_host import KINDS, Host, PassSchedule
-from kgauge.errors import InputError
+from kgauge.errors import CountersError, InputError
+from kgauge.runtime.cuda.platform import CudaPlatform
+from kgauge.runtime.platform import Platform
 
 MAX_METRICS = 512
 _MAX_NAME = 200
@@ -117,3 +120,12 @@ def catalog_of(chip: str) -> Catalog:
 @functools.lru_cache(maxsize=16)
 def _schedule(chip: str, metrics: tuple[str, ...]) -> PassSchedule:
     return PassSchedule(chip, metrics)
+
+
+def gpu_with_counters(platform: Platform) -> tuple[CudaPlatform, Catalog]:
+    if not isinstance(platform, CudaPlatform):
+        raise CountersError(
+            "Hardware counters need an NVIDIA GPU, and the sim platform has none. "
+            "Run this on a GPU. Without one, `kgauge metrics --chip GH100` still lists metrics and counts passes."
+        )
+    return platform, catalog_of(range_profiler.chip_of(platform.device))

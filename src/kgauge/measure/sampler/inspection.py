@@ -8,7 +8,7 @@ from kgauge.errors import CompileError, CuptiError, SetupError
 from kgauge.measure.sampler.harness import Harness, Job
 from kgauge.measure.sampler.warnings import Circumstances
 from kgauge.measure.timers.cupti_timer import footprint_of
-from kgauge.measure.work import cannot_capture, capture, settle
+from kgauge.measure.work import cannot_capture, capture, finished
 from kgauge.runtime.arrays.libraries import ArrayLibrary
 from kgauge.runtime.platform import CapturedGraph, Platform
 
@@ -17,10 +17,7 @@ def run_untimed(job: Job, platform: Platform) -> Any:
     """Set up, call and wait. It notes the host's time, by which the gate's time-out is set."""
     if job.setup:
         job.setup()
-    result = _timed_call(job)
-    settle(result)
-    platform.synchronize()
-    return result
+    return finished(platform, lambda: _timed_call(job))
 
 
 def inspect(job: Job, platform: Platform, stream: int) -> Circumstances:
@@ -45,8 +42,7 @@ def inspect(job: Job, platform: Platform, stream: int) -> Circumstances:
     except (CuptiError, SetupError, CompileError) as error:
         seen = Circumstances(unchecked_because=str(error))
     if not called:
-        settle(call())
-        platform.synchronize()
+        finished(platform, call)
     if raised:
         raise raised
     return seen

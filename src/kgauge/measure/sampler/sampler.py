@@ -17,7 +17,7 @@ from kgauge.measure.sampler.rotation import Copies, plan_ring
 from kgauge.measure.sampler.series import Series
 from kgauge.measure.timers.brackets import SLOTS
 from kgauge.measure.timers.choice import TimerChoice, announced, choose_timer
-from kgauge.measure.work import bind, cannot_capture, capturing_libraries, dispatches_later, settle
+from kgauge.measure.work import bind, cannot_capture, capturing_libraries, dispatches_later, in_turn, settle
 from kgauge.runtime.arrays.libraries import ArrayLibrary, current_stream, view_of
 from kgauge.runtime.arrays.nested import arrays_in
 from kgauge.runtime.nvml import monitor_of
@@ -66,7 +66,7 @@ class Sampler:
         setup: Callable[[], Any] | None = None,
     ) -> Series:
         """Warm `fn` up and find out what it does. `setup` runs before each of its calls, after the shared one."""
-        job = Job(bind(fn, args, kwargs), _in_turn(self.options.setup, setup), flush=self.options.cache == "cold")
+        job = Job(bind(fn, args, kwargs), in_turn(self.options.setup, setup), flush=self.options.cache == "cold")
         if self.options.cache == "rotate" and not self._copies.arrays((args, kwargs)):
             raise InputError('cache="rotate" copies the arrays in args, and there are none on the device. Pass them.')
         with borrow_harness(self.platform) as harness:
@@ -211,11 +211,6 @@ def _sustain(jobs: Sequence[Job], seconds: float, platform: Platform) -> None:
             settle(results)
         platform.synchronize()
         calls *= 2 if time.monotonic() - started < 0.005 else 1
-
-
-def _in_turn(*steps: Callable[[], Any] | None) -> Callable[[], Any] | None:
-    given = [step for step in steps if step is not None]
-    return (lambda: [step() for step in given]) if given else None
 
 
 def _released() -> None:

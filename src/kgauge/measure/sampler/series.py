@@ -7,10 +7,10 @@ from kgauge.measure.measurement import Measurement
 from kgauge.measure.options import Options
 from kgauge.measure.sampler.calibration import Calibration
 from kgauge.measure.sampler.harness import Job, Sample
-from kgauge.measure.sampler.peaks import peak_flops_per_s
 from kgauge.measure.sampler.warnings import Circumstances, warnings_for
 from kgauge.measure.timers.choice import TimerChoice
 from kgauge.runtime.arrays.libraries import ArrayLibrary
+from kgauge.runtime.device import peak_flops_per_s
 from kgauge.runtime.platform import Platform
 
 

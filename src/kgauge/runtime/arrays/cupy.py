@@ -8,6 +8,7 @@ from typing import Any
 import cupy
 
 from kgauge.runtime.arrays.host_copy import to_numpy_dtype
+from kgauge.runtime.arrays.libraries import ArrayLibrary
 from kgauge.runtime.arrays.numpy import elements_spanned, from_numpy_dtype
 from kgauge.runtime.arrays.view import ArrayView, element_strides
 from kgauge.runtime.device import HOST
@@ -15,8 +16,8 @@ from kgauge.runtime.dtypes import DType
 from kgauge.runtime.platform import CapturedGraph, Platform
 
 
-class CupyLibrary:
-    name, native = "cupy", True
+class CupyLibrary(ArrayLibrary):
+    name = "cupy"
 
     def owns(self, kind: type) -> bool:
         return issubclass(kind, cupy.ndarray)
@@ -50,9 +51,6 @@ class CupyLibrary:
                 return pool, work()
 
         return platform.capture(on)
-
-    def synchronize(self, value: Any) -> None:
-        value.device.synchronize()
 
 
 LIBRARY = CupyLibrary()

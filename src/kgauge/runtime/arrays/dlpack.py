@@ -1,15 +1,14 @@
 """Arrays that kgauge knows only through DLPack or the CUDA array interface."""
 
-import contextlib
 from collections.abc import Callable
 from typing import Any
 
 from kgauge.errors import InputError, UnsupportedError
+from kgauge.runtime.arrays.libraries import ArrayLibrary
 from kgauge.runtime.arrays.view import ArrayView, contiguous_strides, is_jax
 from kgauge.runtime.device import HOST
-from kgauge.runtime.dtypes import DType, dtype_named
+from kgauge.runtime.dtypes import dtype_named
 from kgauge.runtime.platform import CapturedGraph, Platform
-from kgauge.runtime.registry import platform_on
 
 # How both protocols spell "do not order" and the default stream.
 _UNORDERED, _LEGACY_STREAM = -1, 1
@@ -26,7 +25,7 @@ class _WithoutStream:
         return self._array.__dlpack__(**options)
 
 
-class ForeignLibrary:
+class ForeignLibrary(ArrayLibrary):
     name, native = "dlpack", False
 
     def owns(self, kind: type) -> bool:
@@ -47,15 +46,6 @@ class ForeignLibrary:
         device = seen.device_id if seen.is_device_accessible else HOST
         return ArrayView(seen.ptr, shape, strides, dtype, device, bool(seen.readonly), (seen, array))
 
-    def allocate(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType, device: int) -> Any:
-        raise UnsupportedError("kgauge cannot allocate arrays of this library. Use torch, CuPy or NumPy arrays.")
-
-    def current_stream(self, device: int) -> int | None:
-        return None
-
-    def use_stream(self, stream: int, device: int) -> contextlib.AbstractContextManager[Any]:
-        return contextlib.nullcontext()
-
     def capture(self, work: Callable[[], Any], platform: Platform) -> CapturedGraph:
         raise UnsupportedError("This library queues work on a stream of its own, which kgauge cannot capture.")
 
@@ -63,7 +53,7 @@ class ForeignLibrary:
         if is_jax(value):  # JAX may not even have queued the work yet
             value.block_until_ready()
         else:
-            platform_on(self.view(value).device).synchronize()
+            super().synchronize(value)
 
 
 LIBRARY = ForeignLibrary()

@@ -1,47 +1,56 @@
 """The seam between kgauge and the libraries that own arrays."""
 
+import abc
 import contextlib
 import functools
 import importlib
 import sys
 from collections.abc import Callable, Iterable
-from typing import Any, Protocol
+from typing import Any
 
-from kgauge.errors import InputError
+from kgauge.errors import InputError, UnsupportedError
 from kgauge.runtime.arrays.view import ArrayView
 from kgauge.runtime.device import HOST
 from kgauge.runtime.dtypes import DType
 from kgauge.runtime.platform import CapturedGraph, Platform
+from kgauge.runtime.registry import platform_on
 
 NATIVE = ("torch", "cupy", "numpy")
 
 
-class ArrayLibrary(Protocol):
+class ArrayLibrary(abc.ABC):
     """What kgauge needs from torch, CuPy, NumPy, or an array that only speaks a protocol."""
 
     name: str
-    native: bool  # whether kgauge can allocate its arrays, and knows the stream that produces them
+    native = True  # whether kgauge can allocate its arrays, and knows the stream that produces them
 
+    @abc.abstractmethod
     def owns(self, kind: type) -> bool:
         """Whether values of this type are the library's arrays."""
 
+    @abc.abstractmethod
     def view(self, array: Any, stream: int | None = None) -> ArrayView:
         """See `array` without a copy. A library that hides its own stream orders its work before `stream`."""
 
     def allocate(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType, device: int) -> Any:
         """A new array that is not initialised. No stride is negative."""
+        raise UnsupportedError("kgauge cannot allocate arrays of this library. Use torch, CuPy or NumPy arrays.")
 
     def current_stream(self, device: int) -> int | None:
         """The stream that the library queues work on now; None if it has no such thing, or has not started CUDA."""
+        return None
 
     def use_stream(self, stream: int, device: int) -> contextlib.AbstractContextManager[Any]:
         """Make `stream` the library's current one."""
+        return contextlib.nullcontext()
 
     def capture(self, work: Callable[[], Any], platform: Platform) -> CapturedGraph:
         """Record `work` into a graph, on a side stream. The graph keeps what `work` allocates alive."""
+        return platform.capture(lambda stream: work())
 
     def synchronize(self, value: Any) -> None:
         """Wait until the work that produces the array `value` has finished."""
+        platform_on(self.view(value).device).synchronize()
 
 
 def library_of(value: Any) -> ArrayLibrary | None:

@@ -1,18 +1,16 @@
 """NumPy arrays, which run on `sim`."""
 
-import contextlib
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from kgauge.errors import InputError
 from kgauge.runtime.arrays.host_copy import to_numpy_dtype
+from kgauge.runtime.arrays.libraries import ArrayLibrary
 from kgauge.runtime.arrays.view import ArrayView, element_strides
 from kgauge.runtime.device import HOST
 from kgauge.runtime.dtypes import DType, dtype_named
-from kgauge.runtime.platform import CapturedGraph, Platform
 
 
 @functools.cache
@@ -26,8 +24,8 @@ def elements_spanned(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
     return 0 if 0 in shape else 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
 
 
-class NumpyLibrary:
-    name, native = "numpy", True
+class NumpyLibrary(ArrayLibrary):
+    name = "numpy"
 
     def owns(self, kind: type) -> bool:
         return issubclass(kind, np.ndarray)
@@ -45,18 +43,6 @@ class NumpyLibrary:
         if not memory.size:
             return memory.reshape(shape)
         return np.ndarray(shape, memory.dtype, memory.view(np.uint8), 0, [s * dtype.itemsize for s in strides])
-
-    def current_stream(self, device: int) -> int | None:
-        return None
-
-    def use_stream(self, stream: int, device: int) -> contextlib.AbstractContextManager[Any]:
-        return contextlib.nullcontext()
-
-    def capture(self, work: Callable[[], Any], platform: Platform) -> CapturedGraph:
-        return platform.capture(lambda stream: work())
-
-    def synchronize(self, value: Any) -> None:
-        """NumPy never queues work."""
 
 
 LIBRARY = NumpyLibrary()

@@ -10,6 +10,7 @@ import torch
 
 from kgauge.compat import torch as compat
 from kgauge.errors import InputError
+from kgauge.runtime.arrays.libraries import ArrayLibrary
 from kgauge.runtime.arrays.view import ArrayView
 from kgauge.runtime.device import HOST
 from kgauge.runtime.dtypes import DType, dtype_named
@@ -29,8 +30,8 @@ def torch_device(device: int) -> Any:
     return torch.device("cpu") if device == HOST else torch.device("cuda", device)
 
 
-class TorchLibrary:
-    name, native = "torch", True
+class TorchLibrary(ArrayLibrary):
+    name = "torch"
 
     def owns(self, kind: type) -> bool:
         return issubclass(kind, torch.Tensor)
@@ -65,7 +66,7 @@ class TorchLibrary:
 
     def capture(self, work: Callable[[], Any], platform: Platform) -> CapturedGraph:
         if platform.device == HOST or not torch.cuda.is_available():
-            return platform.capture(lambda stream: work())
+            return super().capture(work, platform)
         return _TorchGraph(work, platform.device)
 
     def synchronize(self, value: Any) -> None:

@@ -10,8 +10,6 @@ from kgauge.runtime.compile.diagnostics import SOURCE_NAME, compile_error
 from kgauge.runtime.compile.nvrtc import nvrtc_version, run_nvrtc
 from kgauge.runtime.compile.program import Program, scan_includes
 
-__all__ = ["compile_cubin", "compile_ptx", "nvrtc_version"]
-
 
 def compile_cubin(program: Program, arch: str) -> Artifact:
     """Machine code. Its notes hold the kernel's "symbol", its "signature" codes and the cache "key"."""

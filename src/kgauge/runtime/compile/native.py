@@ -20,7 +20,7 @@ _COMPILERS = {"c": ("CC", ("cc", "gcc", "clang")), "c++": ("CXX", ("c++", "g++",
 def host_compiler(language: str, needed_for: str) -> tuple[str, ...]:
     """The command of the host's "c" or "c++" compiler."""
     variable, names = _COMPILERS[language]
-    chosen = settings.c_compiler() if language == "c" else settings.cxx_compiler()
+    chosen = settings.host_compiler(variable)
     for command in [shlex.split(chosen)] if chosen else [[name] for name in names]:
         if command and (path := shutil.which(command[0])):
             return (path, *command[1:])

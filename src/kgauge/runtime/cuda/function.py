@@ -47,9 +47,9 @@ class CudaFunction(Function):
         self._context, self._name = context, name
         with context.beside_capture():
             # A module is never unloaded: a graph that the user captured may launch it at any later time.
-            self._module = driver.check(api.cuModuleLoadData(artifact.code), f"load kernel {name}")
+            module = driver.check(api.cuModuleLoadData(artifact.code), f"load kernel {name}")
             symbol = artifact.notes["symbol"].encode()
-            self.handle = driver.check(api.cuModuleGetFunction(self._module, symbol), f"find kernel {name}")
+            self.handle = driver.check(api.cuModuleGetFunction(module, symbol), f"find kernel {name}")
         self.parameters = parse_signature(artifact.notes["signature"])
         self._pointer = ctypes.c_void_p(int(self.handle))
         self._launch: Any = driver.library().cuLaunchKernelEx  # type: ignore[union-attr]
@@ -75,11 +75,6 @@ class CudaFunction(Function):
                 recover(status, packed, table)
 
         return launch
-
-    def global_address(self, name: str) -> int:
-        with self._context.beside_capture():
-            address, _ = driver.check(driver.api().cuModuleGetGlobal(self._module, name.encode()), f"find {name}")
-        return int(address)
 
     def attribute(self, name: str) -> int:
         """A CU_FUNC_ATTRIBUTE, such as "NUM_REGS"."""

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from kgauge.errors import KgaugeError
-from kgauge.runtime.compile.cubin import compile_cubin, nvrtc_version
+from kgauge.runtime.compile.cubin import compile_cubin
+from kgauge.runtime.compile.nvrtc import nvrtc_version
 from kgauge.runtime.compile.program import Program
 from kgauge.runtime.cuda import driver
 from kgauge.runtime.cuda.context import PrimaryContext
@@ -61,9 +62,9 @@ class CudaPlatform(Platform):
     def load(self, program: Program) -> Function:
         artifact = compile_cubin(program, program.arch or self.info.arch)
         key = artifact.notes["key"]
-        if key not in self._functions:
-            self._functions.setdefault(key, CudaFunction(self.context, program.name, artifact))
-        return self._functions[key]
+        return self._functions.get(key) or self._functions.setdefault(
+            key, CudaFunction(self.context, program.name, artifact)
+        )
 
     def encode_tensor_map(self, spec: TensorMapSpec) -> bytes:
         memory = ctypes.create_string_buffer(TENSOR_MAP_BYTES + _TENSOR_MAP_ALIGNMENT)

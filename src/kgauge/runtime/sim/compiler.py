@@ -10,6 +10,7 @@ from kgauge import settings
 from kgauge.errors import CompileError, KgaugeError, SetupError, UnsupportedError
 from kgauge.runtime.compile import native
 from kgauge.runtime.compile.cache import Artifact, cache_key, cached
+from kgauge.runtime.compile.cubin import compile_cubin
 from kgauge.runtime.compile.diagnostics import LOOKUP_NAME, SOURCE_NAME, compile_error, first_error
 from kgauge.runtime.compile.program import Program, include_dir, scan_includes
 
@@ -106,8 +107,6 @@ def _alias_dynamic_shared(match: re.Match[str]) -> str:
 
 def _explain(program: Program, log: str) -> KgaugeError:
     """NVRTC is the judge of whether the text is wrong or the simulator falls short."""
-    from kgauge.runtime.compile.cubin import compile_cubin
-
     try:
         compile_cubin(program._replace(describe=True), program.arch or "sm_90")
     except CompileError as error:

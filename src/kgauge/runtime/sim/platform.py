@@ -66,12 +66,6 @@ class SimFunction(Function):
         pack = struct.Struct(f"<{head_format}").pack
         return lambda stream, *values: self.launch(config, [pack(*values) + tail], stream)
 
-    def global_address(self, name: str) -> int:
-        try:
-            return ctypes.addressof(ctypes.c_char.in_dll(self._library, name))
-        except ValueError:
-            raise DeviceError(f"Cannot find {name} beside kernel {self._name}.") from None
-
 
 class SimPlatform(Platform):
     name, simulated = "sim", True
@@ -91,9 +85,7 @@ class SimPlatform(Platform):
     def load(self, program: Program) -> Function:
         artifact = compiler.compile_kernel(program)
         key = artifact.notes["key"]
-        if key not in self._functions:
-            self._functions.setdefault(key, SimFunction(program.name, artifact))
-        return self._functions[key]
+        return self._functions.get(key) or self._functions.setdefault(key, SimFunction(program.name, artifact))
 
     def encode_tensor_map(self, spec: TensorMapSpec) -> bytes:
         spec.check()

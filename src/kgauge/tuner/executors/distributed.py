@@ -12,8 +12,6 @@ from typing import Any
 from kgauge.compat import torch as compat
 from kgauge.errors import SetupError
 from kgauge.tuner.executors.local import Executor, Standing
-from kgauge.tuner.race.evaluator import Notes
-from kgauge.tuner.race.racing import Drawn
 from kgauge.tuner.search.spaces import Space
 from kgauge.tuner.store.entries import Key, entry_of, entry_to_json
 from kgauge.tuner.trials import Trial, TuneResult, result_from_json, result_to_json, trial_from_json, trial_to_json
@@ -71,6 +69,7 @@ class _Share:
 
     def __init__(self, ranks: DistributedExecutor, inner: Executor, team: str) -> None:
         self._ranks, self._inner, self._team = ranks, inner, team
+        self.draw, self.finish, self.close = inner.draw, inner.finish, inner.close
 
     def _name(self, what: str, config: Config) -> str:
         return f"{self._team}/{what}/{digest_of(config)}"
@@ -103,15 +102,6 @@ class _Share:
             if not _wait_until(lambda: any(map(ranks.heard, (name, f"left/{owner}", gone))), PATIENCE_S):
                 ranks.propose(gone, True)
         return ranks.heard(name)
-
-    def draw(self, configs: Sequence[Config], count: int, standing: Standing) -> list[Drawn]:
-        return self._inner.draw(configs, count, standing)
-
-    def finish(self, leaders: Sequence[Config]) -> Notes | None:
-        return self._inner.finish(leaders)
-
-    def close(self) -> None:
-        self._inner.close()
 
 
 def _wait_until(condition: Callable[[], bool], timeout_s: float) -> bool:

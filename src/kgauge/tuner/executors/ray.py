@@ -5,6 +5,7 @@ import os
 import socket
 import threading
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any
 
 from kgauge.errors import InputError, KgaugeError, SetupError, TuneError
@@ -153,16 +154,6 @@ class ActorPool:
                 handle.end()
 
 
-class _Borrowed:
-    """A pool that outlives one run."""
-
-    def __init__(self, pool: ActorPool) -> None:
-        self.width, self.attempts, self.acquire, self.release = pool.width, pool.attempts, pool.acquire, pool.release
-
-    def close(self) -> None:
-        """The session closes the pool."""
-
-
 _session_pools: dict[tuple[int, str, str], ActorPool] = {}
 
 
@@ -173,7 +164,8 @@ def _pool_for(session: Session | None, platform_name: str, gpu: str) -> Any:
     if place not in _session_pools:
         _session_pools[place] = ActorPool(platform_name, gpu)
         session.resources.callback(lambda: _session_pools.pop(place).close())
-    return _Borrowed(_session_pools[place])
+    borrowed = {name: getattr(_session_pools[place], name) for name in ("width", "attempts", "acquire", "release")}
+    return SimpleNamespace(**borrowed, close=lambda: None)  # the session closes the pool
 
 
 class RayExecutor(RemoteExecutor):

@@ -14,7 +14,7 @@ from kgauge.errors import DeviceError, KgaugeError, TuneError, describe_error
 from kgauge.measure.options import Options
 from kgauge.measure.sampler.sampler import Sampler
 from kgauge.measure.sampler.series import Series
-from kgauge.measure.work import settle
+from kgauge.measure.work import in_turn, settle
 from kgauge.runtime.arrays.libraries import view_of
 from kgauge.runtime.arrays.nested import arrays_by_name
 from kgauge.runtime.device import HOST
@@ -83,8 +83,8 @@ class Evaluator:
         self._devices = {self._platform, *(platform_on(view_of(array).device) for array in arrays)}
         self._timer = CandidateTimer(self._options.sampling, self._args, self._kwargs, arrays, self._platform)
         self._wait()
-        roles = Roles(*(getattr(self._options, name) for name in Roles._fields))
-        self._workspace = Workspace(self._named, roles, self._options.sampling.setup and self._set_up)
+        roles, setup = Roles(*(getattr(self._options, name) for name in Roles._fields)), self._options.sampling.setup
+        self._workspace = Workspace(self._named, roles, setup and in_turn(setup, self._wait))
         reference, run = self._options.reference, None
         if callable(reference):
             keywords = keywords_for(reference, self._tunable.keywords(self._kwargs))
@@ -234,11 +234,6 @@ class Evaluator:
             why = describe_error(error)
         if why:
             raise TuneError(f"A config that was right earlier is not any more ({why}). Tune again.")
-
-    def _set_up(self) -> None:
-        assert self._options.sampling.setup
-        self._options.sampling.setup()
-        self._wait()
 
     def _failure(self, config: Config, error: BaseException) -> Trial:
         if not self._is_lost():

@@ -5,7 +5,6 @@ leaders get that inspection. The others are taken to be as ordinary as the leade
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ from kgauge.measure.options import Options
 from kgauge.measure.sampler.harness import Job
 from kgauge.measure.sampler.sampler import Sampler
 from kgauge.measure.sampler.series import Series
+from kgauge.measure.work import bind, in_turn
 from kgauge.runtime.platform import Platform
 from kgauge.tuner.race.racing import may_win
 
@@ -92,13 +92,8 @@ class CandidateTimer:
         return entry
 
     def _assumed(self, contender: Contender, call_us: float) -> Series:
-        model, steps = self._inspected[0], [step for step in (self._options.setup, contender.setup) if step]
-        job = Job(
-            functools.partial(contender.function, *self._args, **self._kwargs),
-            (lambda: [step() for step in steps]) if steps else None,
-            flush=model.job.flush,
-            host_ns=1e3 * call_us,
-        )
+        model, work = self._inspected[0], bind(contender.function, self._args, self._kwargs)
+        job = Job(work, in_turn(self._options.setup, contender.setup), flush=model.job.flush, host_ns=1e3 * call_us)
         seen = dataclasses.replace(model.seen, throttled_by=set())
         entry = self.entries[contender.name] = Series(job, seen, model.float_bits, warm=True)
         return entry

@@ -38,7 +38,7 @@ class Key:
         return digest_of(vars(self))
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(frozen=True)
 class _Choice:
     config: Config
     alternatives: list[Config]  # the next best, for a call that the winner is not valid for
@@ -74,12 +74,7 @@ def entry_of(key: Key, result: TuneResult) -> Entry:
         speedup = 1.0
     alternatives = [plain(trial.config) for trial in others if text_of(trial.config) != text_of(result.best)]
     return Entry(
-        key=key,
-        config=plain(result.best),
-        alternatives=alternatives[:_ALTERNATIVES],
-        median_us=round(result.median_us, 4),
-        timer=result.timer,
-        speedup_over_default=speedup,
+        plain(result.best), alternatives[:_ALTERNATIVES], round(result.median_us, 4), result.timer, speedup, key=key
     )
 
 

@@ -1,3 +1,0 @@
-"""The exit statuses."""
-
-CHECK_FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
