@@ -5,6 +5,7 @@ import torch
 import kgauge as kg
 from kgauge.runtime.arrays.libraries import view_of
 from kgauge.verify import elements, snapshots
+from kgauge.verify.workspace import Roles, Workspace
 
 VIEWS = {
     "whole": lambda x: x,
