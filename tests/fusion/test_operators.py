@@ -7,6 +7,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
+from scipy import special
 
 import kgauge as kg
 from kgauge.fusion.frontends.numpy.functions import NUMPY_FUNCTIONS
@@ -29,7 +30,8 @@ def supported(calls, a, b):
     return expected
 
 
-def compare(calls, host_a, host_b, library, device, excused=lambda name, a, b: False):
+def compare(calls, host_a, host_b, library, device, excused=lambda name, a, b: False, formulas=None, own_ulps=None):
+    """The calls in `formulas` take their values from there, in float64, and only their dtypes from the library."""
     a, b = to_library(host_a, library, device), to_library(host_b, library, device)
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")
@@ -44,8 +46,11 @@ def compare(calls, host_a, host_b, library, device, excused=lambda name, a, b: F
         for name, wanted in expected.items():
             assert (type(results[name]), results[name].dtype) == (type(wanted), wanted.dtype), name
             got, want = to_numpy(results[name]), to_numpy(wanted)
+            if formulas and name in formulas:
+                want = formulas[name](host_a.astype(np.float64), host_b.astype(np.float64))
             # The libraries round too, and some of their formulas cancel to 0 where ours do not.
             ulps, atol = {2: (2, 1e-6), 4: (8, 1e-6), 8: (8, 1e-15)}.get(got.itemsize, (0, 0))
+            ulps = (own_ulps or {}).get(name, ulps)
             exact_zeros = name.split()[-1].startswith(EXACT_ZEROS) and "div" not in name
             off = mismatches(got, want, ulps=ulps, atol=0 if exact_zeros else atol, zero_signs=exact_zeros)
             off = [i for i in off if not excused(name, host_a[i], host_b[i])]
@@ -59,20 +64,33 @@ def without_traps(a, b):
     return a[keep], b[keep]
 
 
+# What torch gives for these on a CPU depends on the processor. With AVX-512, gelu(inf) is NaN and the largest finite
+# value overflows; the vector loops of the others give NaN once the quotient overflows.
+FORMULAS = {
+    "gelu": lambda a, b: a * special.ndtr(a),
+    "fmod": np.fmod,
+    "remainder": np.remainder,
+    "operator mod": np.remainder,
+    "scalar remainder": lambda a, b: np.remainder(a, 3),
+}
+# torch's GPU kernels hold 1/6 in float32, which is 2⁻²⁵ too large: up to 2²⁸ units in float64's last place.
+SIXTH_IN_FLOAT32 = dict.fromkeys(("hardsigmoid", "hardswish"), 2**28 + 8)
+
+
 @pytest.mark.parametrize("dtype", ["bool", "uint8", "int8", "int16", "int32", "int64", *FLOATS])
 def test_torch(device, dtype):
-    compare(CALLS, *without_traps(*all_pairs(dtype)), "torch", device, torch_differs_from_itself)
+    formulas = FORMULAS if device == "cpu" and dtype in FLOATS else None
+    own_ulps = SIXTH_IN_FLOAT32 if (device, dtype) == ("cuda", "float64") else None
+    compare(CALLS, *without_traps(*all_pairs(dtype)), "torch", device, torch_differs_from_itself, formulas, own_ulps)
 
 
 def torch_differs_from_itself(name, a, b):
     """Where torch's own CPU and GPU kernels, or its scalar and vector loops, do not agree."""
     x, y = abs(float(a)), abs(float(b))
-    if name in ("add alpha", "addcmul", "addcdiv", "power 1.7"):  # the order of operations decides what overflows
-        return x > 1e4 or y > 1e4
-    if name in ("fmod", "remainder", "operator mod"):  # the vector loop gives NaN once the quotient overflows
-        return y < 1e-30 or x > 1e30
-    if name in ("hardsigmoid", "hardswish"):  # the GPU kernels hold 1/6 in float32
-        return a.dtype == np.float64 and (x < 1e300 or name == "hardsigmoid") and torch.cuda.is_available()
+    if name in ("add alpha", "addcmul", "addcdiv"):  # the order of operations decides what overflows
+        return a.dtype.name in FLOATS and (x > 1e4 or y > 1e4)
+    if name == "power 1.7" and x > 1e4:  # a large base magnifies the rounding of the exponent
+        return True
     if name == "ndtr":  # 1 + erf cancels in 16 bits
         return a.itemsize == 2 and a < 0
     return name.startswith("power") and a.dtype == np.float16 and x in (0, np.inf)
@@ -147,6 +165,22 @@ def test_casts(library, place, source):
 def test_promotion_is_the_librarys_own(library, pair):
     calls = {name: getattr(operator, name) for name in ("add", "mul", "truediv", "lt", "eq")}
     compare(calls | {"scalar": lambda a, b: a * 2.5}, *all_pairs(*pair), library, "cpu")
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_torch_takes_every_call_on_floats_but_the_bitwise_ones(dtype):
+    """`supported` drops a call that raises, so a misspelt one would never be compared."""
+    a = to_library(np.ones(2, dtype_of(dtype)), "torch", "cpu")
+    bitwise = {name for name in CALLS if name.startswith("bitwise")}
+    bitwise |= {f"operator {name}" for name in ("and_", "or_", "xor", "lshift", "rshift", "invert")}
+    assert CALLS.keys() - supported(CALLS, a, a).keys() == bitwise
+
+
+def test_the_tolerance_for_a_sixth_in_float32_is_enough_and_no_more():
+    x = np.linspace(-2.9, 3, 1000)
+    for error, off in ((float(np.float32(1 / 6)) * 6, 0), (1 + 1e-7, len(x))):
+        for name, exact in (("hardsigmoid", (x + 3) / 6), ("hardswish", x * (x + 3) / 6)):
+            assert len(mismatches(exact, exact * error, ulps=SIXTH_IN_FLOAT32[name])) == off
 
 
 def test_integer_division_by_zero_does_not_crash(device):
