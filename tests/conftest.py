@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 from hypothesis import HealthCheck, settings
+from virtual_clock import CLOCK
 
 from kgauge.cli.app import main
 from kgauge.measure import worker
@@ -62,6 +63,12 @@ def device(request):
 def backend(request):
     """Each array library on each platform that it has."""
     return request.param
+
+
+@pytest.fixture(autouse=True)
+def real_clock_afterwards():
+    yield
+    CLOCK.uninstall()
 
 
 @pytest.fixture

@@ -1,16 +1,17 @@
 """A model of one GPU's queue, so that gates, brackets and calibration are tested without a card.
 
 Launches wait in a queue, a gate holds those behind it, and a host that is late leaves a gap. The costs are known, so
-a test knows the right answer: a kernel that `run`s for t µs has a true time of t + FLOOR_US.
+a test knows the right answer: a kernel that `run`s for t µs has a true time of t + FLOOR_US. The host is on the
+virtual clock, so it is late only where a test makes it so.
 """
 
 import collections
 import contextlib
 import ctypes
-import time
 from types import SimpleNamespace
 
 import numpy as np
+from virtual_clock import CLOCK
 
 from kgauge.cupti.activity_rows import ROW, Activity
 from kgauge.errors import DeviceError
@@ -32,11 +33,12 @@ class ScriptedGpu(SimPlatform):
     info = SimPlatform.info._replace(l2_bytes=4096)
 
     def __init__(self):
+        CLOCK.install()
         self.mappable, self.events_run_backwards = True, False
         self.drain_us = 0  # how long the queue waits for the stores of a stamp, or of "work"
         self.log, self.timeouts = [], 0
         self._queue, self._captured, self._events = collections.deque(), None, []
-        self._free_ns, self._skew_ns, self._cold = 0, 0, False
+        self._free_ns, self._cold = 0, False
         self._previous = None
         self.context = SimpleNamespace(call=lambda doing, function, *args: function(*args)[1])
         self.api = SimpleNamespace(
@@ -68,7 +70,7 @@ class ScriptedGpu(SimPlatform):
     def synchronize(self, stream=None):
         self._advance(waiting=True)
         busy_until = max([self._free_ns, *(end for _, _, end, _ in self.log[-4:])])
-        self._skew_ns += max(0, busy_until - self._now())
+        CLOCK.advance_to(busy_until)
 
     def capture(self, work):
         self._captured = nodes = []
@@ -101,7 +103,7 @@ class ScriptedGpu(SimPlatform):
         recording.activity = take()
 
     def _now(self):
-        return time.monotonic_ns() + self._skew_ns
+        return CLOCK.now_ns
 
     def _submit(self, name, *words):
         if self._captured is not None:

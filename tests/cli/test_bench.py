@@ -1,5 +1,6 @@
 import csv
 import json
+import os
 import re
 from pathlib import Path
 
@@ -209,7 +210,12 @@ def test_doctor_finds_a_timer_that_is_off(cli, scripted, monkeypatch):
     assert done.status == 1 and re.search(r"cuda_event +200.90 +\S+ +FAIL", done.out)
 
 
-def test_the_examples_run(tmp_path):
+def test_the_examples_run(tmp_path, monkeypatch):
+    # A thread's own time leaves out what other processes take from it.
+    (tmp_path / "sitecustomize.py").write_text(
+        "import time\ntime.perf_counter, time.perf_counter_ns = time.thread_time, time.thread_time_ns\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     timed = run_python(ROOT / "examples/time_and_compare.py")
     assert timed.returncode == 0 and "wrong" in timed.stdout, timed.stderr
     gated = run_python(ROOT / "examples/gate_a_pull_request.py", cwd=tmp_path)

@@ -6,15 +6,16 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from virtual_clock import pause
 
 import kgauge as kg
 from kgauge.measure.sampler.harness import Flusher
-from kgauge.runtime.device import peak_flops_per_s
 from kgauge.measure.sampler.rotation import plan_ring
 from kgauge.measure.timers.cupti_timer import Record, reading_of
 from kgauge.measure.timers.kernels import Kernels, kernels_on, program
 from kgauge.measure.work import dispatches_later
 from kgauge.runtime.compile.cubin import compile_cubin
+from kgauge.runtime.device import peak_flops_per_s
 from kgauge.runtime.selection import default_platform
 
 QUICK = {"max_time_s": 0}
@@ -23,7 +24,8 @@ QUICK = {"max_time_s": 0}
 @pytest.mark.parametrize("timer", ["auto", "globaltimer"])
 def test_a_result_on_sim_says_so_and_has_no_share_of_a_peak(timer):
     m = kg.bench(kernels_on(default_platform()).spin, (0, 2_000_000), timer=timer, nbytes=1e6, flops=1e6, **QUICK)
-    assert min(m.samples_us) > 1900
+    assert min(m.raw_samples_us) >= 2000  # the bias comes from the real clock, so load can make it any size
+    assert m.samples_us == pytest.approx([raw - m.bias_us for raw in m.raw_samples_us])
     assert m.platform == "sim" and "not a GPU time" in repr(m)
     assert m.bytes_per_s == pytest.approx(1e12 / m.median_us)
     assert m.bandwidth_share is None and m.flops_share is None
@@ -90,8 +92,15 @@ def test_jax_results_are_found_inside_registered_classes():
 
 
 def test_a_long_result_costs_no_time():
-    result = [0] * 20_000
-    assert min(kg.bench(lambda: result, **QUICK).samples_us) < 1000
+    walks = []
+
+    class Long(list):
+        def __iter__(self):
+            walks.append(pause(2))
+            return super().__iter__()
+
+    assert max(kg.bench(lambda: Long([0]), **QUICK).samples_us) < 1000
+    assert walks
 
 
 def test_jax_arrays_can_be_rotated_and_checked():

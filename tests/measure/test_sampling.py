@@ -1,10 +1,10 @@
 """The sampling loop against a scripted GPU, whose true times are known."""
 
 import itertools
-import time
 
 import numpy as np
 import pytest
+from virtual_clock import CLOCK, pause
 
 import kgauge as kg
 from kgauge.measure.options import Options
@@ -18,12 +18,6 @@ BRACKETS = ["cuda_event", "globaltimer"]
 
 def codes(measurement):
     return {warning.code for warning in measurement.warnings}
-
-
-def busy(us):
-    end = time.perf_counter() + us / 1e6
-    while time.perf_counter() < end:
-        pass
 
 
 @pytest.mark.parametrize("mode", ["loop", "graph"])
@@ -41,9 +35,9 @@ def test_the_bracket_is_taken_out_of_the_time(scripted, timer, cache, mode):
 @pytest.mark.parametrize("mappable", [True, False], ids=["flag gate", "delay kernel"])
 def test_a_slow_host_is_host_time_and_not_device_time(scripted, mappable):
     scripted.mappable = mappable
-    m = kg.bench(lambda: (busy(200), scripted.run(10)), cache="warm")
+    m = kg.bench(lambda: (pause(0.2), scripted.run(10)), cache="warm")
     assert m.median_us == pytest.approx(10 + FLOOR_US, abs=0.01)
-    assert m.host_us >= 200
+    assert 200 <= m.host_us < 210
     assert "host_bound" in codes(m)
     assert any(name == "kg_timer_gate" for name, *_ in scripted.log) == mappable
 
@@ -113,7 +107,7 @@ def test_a_slow_first_call_sets_neither_the_time_nor_the_count(scripted):
 
     def compiles_once():
         if next(calls) == 0:
-            time.sleep(0.3)
+            pause(300)
             scripted.run(2e6)
         scripted.run(10)
 
@@ -226,7 +220,7 @@ def test_setup_runs_before_every_call_outside_the_bracket_and_may_synchronise(sc
 
 def test_sustain_loads_the_card_before_the_first_sample(scripted):
     times = []
-    m = kg.bench(lambda: (times.append(time.monotonic()), scripted.run(10)), sustain_s=0.1)
+    m = kg.bench(lambda: (times.append(CLOCK.monotonic()), scripted.run(10)), sustain_s=0.1)
     assert times[-len(m.samples_us)] - times[0] >= 0.1
 
 

@@ -71,8 +71,11 @@ def test_a_scope_reads_what_the_kernel_measured_and_lies_in_its_slice(zeros, dev
     with kg.trace(clock=clock) as t:
         SPIN.launch(1, 1, measured, 2_000_000)
     s, found = t.scopes(), t.activity()
-    # On sim the host may be descheduled between any two clock reads.
-    assert s["duration_ns"].tolist() == [pytest.approx(int(measured[0]), rel=0.01 if device == "cuda" else 0.9)]
+    (duration_ns,) = s["duration_ns"].tolist()
+    # On sim the host may be descheduled between any two clock reads, which stretches a scope or skews the cycle rate.
+    assert duration_ns >= (0.1 if (device, clock) == ("cpu", "cycle") else 0.99) * int(measured[0])
+    if device == "cuda":
+        assert duration_ns <= 1.01 * int(measured[0])
     (row,) = np.flatnonzero(found["kind"] == "kernel")
     assert found["start_ns"][row] - 2000 <= s["start_ns"][0] < s["end_ns"][0] <= found["end_ns"][row] + 2000
     assert t.summary()["spin"].platform == ("cuda" if device == "cuda" else "sim")

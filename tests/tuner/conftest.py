@@ -1,6 +1,13 @@
 import pytest
+from virtual_clock import CLOCK
 
 from kgauge.tuner.race import racing
+
+
+@pytest.fixture(autouse=True)
+def virtual_time_on_sim(request):
+    if not request.node.get_closest_marker("gpu"):
+        CLOCK.install()
 
 
 @pytest.fixture(autouse=True)

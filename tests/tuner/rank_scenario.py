@@ -2,10 +2,10 @@
 
 import json
 import sys
-import time
 
 import numpy as np
 import torch.distributed as dist
+from virtual_clock import pause
 
 import kgauge as kg
 from kgauge.tuner.executors import distributed
@@ -16,7 +16,7 @@ dist.init_process_group("gloo", init_method=f"file://{sys.argv[2]}", rank=rank, 
 
 
 def double(x, n):
-    time.sleep(0 if n == rank + 1 else 0.004)
+    pause(0 if n == rank + 1 else 4)
     return x * 2
 
 
@@ -24,10 +24,16 @@ def decorated(name, **options):
     return kg.autotune({"n": range(12)}, name=name, version=1, **options)(double)
 
 
-x, found = np.ones(4), {}
+def screen(self, config, *rest, real=Evaluator.screen):
+    screened.append(config["n"])
+    if len(screened) == 2:  # a rank that the machine held up would lose its whole share to the other
+        dist.barrier()
+    return real(self, config, *rest)
+
+
+x, found, screened = np.ones(4), {}, []
 dist.barrier()
-screened, screen = [], Evaluator.screen
-Evaluator.screen = lambda self, config, *rest: screened.append(config["n"]) or screen(self, config, *rest)
+Evaluator.screen = screen
 result = kg.tune(double, {"n": range(12)}, (x,), executor="distributed")
 found["tune"] = [result.best, len(result.trials)]
 found["screened"] = list(screened)

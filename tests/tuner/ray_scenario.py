@@ -11,17 +11,20 @@ import sys
 import time
 from pathlib import Path
 
+from virtual_clock import pause, timing_out_only
+
 HOME = Path.home()
 # Without this file, Ray asks cloud metadata addresses at start-up, even with usage statistics off.
 assert HOME.name.startswith("kgauge-ray-") and (HOME / "ray_bootstrap_config.yaml").read_text() == "{}"
 assert os.environ["RAY_USAGE_STATS_ENABLED"] == os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"
 
 BENCHMARKS = """
-import os, time, numpy as np, kgauge as kg
+import numpy as np, kgauge as kg
+from virtual_clock import pause
 
 @kg.autotune({"ms": [3, 0]}, on_miss="error")
 def double(x, ms):
-    time.sleep(ms / 1e3)
+    pause(ms)
     return x * 2
 
 @kg.axes(size=[2, 3, 4])
@@ -44,7 +47,9 @@ def increment(x, folder, how):
     if how == "killed once" and not os.path.exists(f"{folder}/killed"):
         open(f"{folder}/killed", "w").close()
         os.kill(os.getpid(), signal.SIGKILL)
-    time.sleep({"quick": 0, "hang": 600}.get(how, 0.02))
+    if how == "hang":
+        time.sleep(600)
+    pause(0 if how == "quick" else 20)
     x += 2 if how == "wrong" else 1
 
 
@@ -56,10 +61,11 @@ def scenario(address):
     import numpy as np
 
     import kgauge as kg
-    from kgauge.tuner.executors import ray
+    from kgauge.tuner.executors import ray, remote
     from kgauge.tuner.store.directory import Store
 
     found = {}
+    remote._Line.call = timing_out_only({"how": "hang"})
     (first := HOME / "first").mkdir()
     hows = ["default", "killed once", "wrong", "hang", "quick", *(f"slow {n}" for n in range(8))]
     result = kg.tune(increment, {"how": hows}, (x := np.zeros(4), str(first)), executor="ray", timeout_s=2)

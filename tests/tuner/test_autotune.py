@@ -6,6 +6,7 @@ import time
 import numpy as np
 import pytest
 import torch
+from virtual_clock import pause
 
 import kgauge as kg
 from kgauge.runtime.sim.platform import SimPlatform
@@ -20,7 +21,7 @@ def make(space=SPACE, **options):
 
     @kg.autotune(space, **options)
     def double(x, *, ms):
-        time.sleep(ms / 1e3)
+        pause(ms)
         return x * 2
 
     return double
@@ -71,7 +72,7 @@ def test_an_entry_holds_values_so_the_order_of_the_space_does_not_matter():
 
 def test_values_that_json_lacks_come_back_as_themselves():
     def cast(x, *, to, tile):
-        time.sleep(0.002 * (to is torch.float64))
+        pause(2 * (to is torch.float64))
         return x.to(to)
 
     space = {"to": [torch.float64, torch.float32], "tile": [(2, 4)]}
@@ -177,7 +178,7 @@ def test_a_miss_can_be_an_error():
 
 def test_the_nearest_tuned_shape_stands_in():
     def f(x, *, suits):
-        time.sleep(0.002 * (suits != len(x)))
+        pause(2 * (suits != len(x)))
 
     def decorated():
         return kg.autotune({"suits": [0, 4, 1000]}, on_miss="nearest", check=False)(f)
@@ -220,7 +221,7 @@ def test_a_buckets_winner_is_not_used_where_the_constraint_forbids_it():
     @kg.autotune({"tile": [1, 4, 3]}, buckets="pow2", constraint=lambda c, x: len(x) % c["tile"] == 0, check=False)
     def f(x, tile):
         assert len(x) % tile == 0
-        time.sleep(0.002 * (tile == 1))
+        pause(2 * (tile == 1))
 
     assert [f.config_for(np.ones(size))["tile"] for size in (16, 13, 12)] == [4, 1, 4]
     assert stored_keys() == [(16,)]
@@ -229,11 +230,11 @@ def test_a_buckets_winner_is_not_used_where_the_constraint_forbids_it():
 def matmul_runners(**options):
     def tiled(a, b, *, tactic):
         assert len(a) % tactic == 0
-        time.sleep(0.002 * (tactic != 4))
+        pause(2 * (tactic != 4))
         return np.concatenate([a[at : at + tactic] @ b for at in range(0, len(a), tactic)])
 
     def library(a, b):
-        time.sleep(0.004)
+        pause(4)
         return a @ b
 
     valid = kg.Runner("tiled", tiled, tactics=lambda a, b: [t for t in (4, 2) if len(a) % t == 0], fallback=2)
@@ -334,15 +335,16 @@ def test_a_thread_that_benchmarks_a_first_call_and_one_that_tunes_do_not_deadloc
     def timed():
         if not benchmarking.is_set():
             benchmarking.set()
-            time.sleep(0.2)
+            time.sleep(0.2)  # real time, for the other thread to start tuning
         first(np.ones(2))
 
     threads = [
         threading.Thread(target=work, daemon=True)
         for work in (lambda: kg.bench(timed), lambda: benchmarking.wait() and second(np.ones(2)))
     ]
-    for step in (threading.Thread.start, lambda thread: thread.join(30)):
+    for step in (threading.Thread.start, lambda thread: thread.join(120)):
         list(map(step, threads))
+    assert not any(thread.is_alive() for thread in threads)
     assert first.best_config == second.best_config == {"ms": 0}
 
 

@@ -30,7 +30,11 @@ def test_a_ray_cluster_shares_the_work_and_survives_a_killed_and_a_hung_worker()
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
         environment |= {"HOME": home, "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-        environment |= {"PYTHONPATH": str(ROOT / "src"), "COLUMNS": "200", "CUDA_VISIBLE_DEVICES": "0,1"}
+        environment |= {
+            "PYTHONPATH": f"{ROOT / 'src'}:{ROOT / 'tests'}",
+            "COLUMNS": "200",
+            "CUDA_VISIBLE_DEVICES": "0,1",
+        }
         command = [sys.executable, HERE / "ray_scenario.py"]
         command = ["unshare", "-rn", *command, "--own-network"] if can_leave_the_network() else command
         with open(log := Path(home, "log"), "w") as output:

@@ -6,6 +6,7 @@ import time
 import numpy as np
 import pytest
 import torch
+from virtual_clock import pause, timing_out_only
 
 import kgauge as kg
 from kgauge.runtime.arrays.libraries import view_of
@@ -27,10 +28,12 @@ extern "C" __global__ void increment(float* x, unsigned long long nowhere) {
 """
 
 
-def test_a_segfault_an_exit_and_a_hang_each_cost_one_trial():
+def test_a_segfault_an_exit_and_a_hang_each_cost_one_trial(monkeypatch):
+    monkeypatch.setattr("kgauge.tuner.executors.remote._Line.call", timing_out_only({"how": "hang"}))
+
     def increment(x, how):
+        pause(3 * (how == "slow"))
         {
-            "slow": lambda: time.sleep(0.003),
             "segfault": lambda: ctypes.string_at(8),
             "exit": lambda: os._exit(3),
             "hang": lambda: time.sleep(600),
@@ -77,7 +80,7 @@ def test_a_crash_in_a_build_or_late_in_the_race_costs_one_trial(tmp_path):
         if ms == 0 and (calls.count(0) > 8 or os.path.exists(worn_out)):
             open(worn_out, "w").close()
             os.abort()
-        time.sleep(ms / 1e3)
+        pause(ms)
 
     def build(config):
         if config["ms"] == 9:

@@ -113,11 +113,12 @@ def test_eight_writers_of_which_four_are_killed_lose_no_finished_entry():
 
 
 BENCHMARKS = """
-import time, numpy as np, kgauge as kg
+import numpy as np, kgauge as kg
+from virtual_clock import pause
 
 @kg.autotune({"ms": [2, 0]}, name="[bold]double", on_miss="error", buckets={"x.shape[0]": "pow2"})
 def double(x, ms):
-    time.sleep(ms / 1e3)
+    pause(ms)
     return x * 2
 
 @kg.axes(size=[3, 4, 8])

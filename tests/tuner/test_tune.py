@@ -1,11 +1,11 @@
 import gc
 import threading
-import time
 import weakref
 
 import numpy as np
 import pytest
 import torch
+from virtual_clock import pause
 
 import kgauge as kg
 from kgauge.verify import snapshots
@@ -26,10 +26,6 @@ def statuses(result):
     return {next(iter(trial.config.values())): trial.status for trial in result.trials}
 
 
-def pause(ms):
-    time.sleep(ms / 1e3)
-
-
 def test_the_fastest_wins_and_its_margins_have_intervals(monkeypatch):
     monkeypatch.setattr("kgauge.tuner.race.racing._PATIENCE_S", 60)
     result = kg.tune(pause, {"ms": [8, 0, 2, 12]}, check=False)
@@ -38,12 +34,19 @@ def test_the_fastest_wins_and_its_margins_have_intervals(monkeypatch):
     for margin in (result.over_runner_up, result.over_default):
         assert 1 < margin.speedup_ci[0] <= margin.speedup <= margin.speedup_ci[1] < np.inf
         assert margin.verdict == "faster"
+    assert [trial.median_us for trial in result.trials if trial.config == {"ms": 2}] == [pytest.approx(2000, abs=10)]
     samples = {trial.config["ms"]: trial.samples for trial in result.trials}
     assert samples[12] < samples[0]
     assert "not a GPU time" in str(result)
 
 
-def test_a_kernel_is_tuned_through_its_defines_and_launch_shape(backend):
+def test_a_kernel_is_tuned_through_its_defines_and_launch_shape(backend, monkeypatch):
+    def launch(kernel, *args, real=kg.Kernel.launch, **options):
+        real(kernel, *args, **options)
+        pause(int(kernel.defines["WAIT_US"]) / 1e3)
+
+    if not backend.gpu:  # the virtual clock does not see a kernel spin
+        monkeypatch.setattr(kg.Kernel, "launch", launch)
     x, out = backend.put(np.arange(100, dtype=np.float32)), backend.put(np.zeros(100, np.float32))
     configs = [(2, 3000, 32), (2, 0, 64), (3, 0, 32), (0, 0, 32), (2, 0, 2048)]
     space = [{"FACTOR": factor, "WAIT_US": wait, "block": block} for factor, wait, block in configs]
@@ -154,7 +157,7 @@ def test_an_argument_that_is_read_and_written_is_never_poisoned(update, dtype):
     x = original.copy()
     assert set(statuses(kg.tune(candidate, {"variant": [0, 1]}, (x,))).values()) == {"ok"}
     np.testing.assert_array_equal(x, original)
-    assert all((values >= 0).all() for values in seen)
+    assert len(seen) > 2 and all((values >= 0).all() for values in seen)
     assert sum((values != original).any() for values in seen) <= 2
 
 
@@ -317,7 +320,7 @@ def test_budgets_constraints_and_the_default_hold_in_a_large_space():
     assert len(result.trials) == 30
     assert result.trials[0].config == {**dict.fromkeys(space, 0), **default}
     assert all(trial.config["a"] <= 4 for trial in result.trials)
-    assert len(kg.tune(lambda **config: pause(5), space, max_time_s=0.3).trials) < 15
+    assert 1 < len(kg.tune(lambda **config: pause(5), space, max_time_s=0.3).trials) < 15
 
 
 def test_an_interrupted_run_resumes_and_leaves_the_arguments_alone():
