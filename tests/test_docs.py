@@ -1,7 +1,9 @@
 """The README's and the docs' code runs, their links lead somewhere, and the examples work."""
 
+import json
 import re
 import runpy
+import statistics
 
 import pytest
 
@@ -27,10 +29,20 @@ def anchors(page):
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
+def links(page):
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
+    return re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose)
+
+
+def test_the_patterns_find_code_blocks_and_links():
+    assert sum(bool(runnable_blocks(page)) for page in PAGES) >= 5
+    assert len(links(ROOT / "README.md")) >= 5
+    assert any(anchor for page in PAGES for _, anchor in links(page))
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
-    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+    for path, anchor in links(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
@@ -48,8 +60,27 @@ def test_the_demo_needs_no_torch_without_a_gpu(tmp_path):
     assert all(word in done.stdout for word in ("sim", "kgauge vector", "kgauge tma"))
 
 
+SHOWING_THE_COMPARISON = """
+import json, runpy, sys, kgauge as kg
+
+def compare(*args, real=kg.compare, **options):
+    eager, fused = (found := real(*args, **options)).values()
+    print("figures:", json.dumps([eager.measurement.samples_us, fused.measurement.samples_us, fused.speedup_ci]))
+    return found
+
+kg.compare = compare
+runpy.run_path(sys.argv[1], run_name="__main__")
+"""
+
+
 def test_the_llama_example_finds_and_fuses_chains(device):
-    done = run_python(ROOT / "examples" / "llama_block.py")
+    done = run_python("-c", SHOWING_THE_COMPARISON, ROOT / "examples" / "llama_block.py")
     assert done.returncode == 0, done.stderr[-3000:]
     assert "Fusing silu, mul" in done.stderr
-    assert re.search("the fused block is (faster|slower|same|unclear)", done.stdout)
+    eager_us, fused_us, (low, high) = json.loads(re.search("figures: (.*)", done.stdout)[1])
+    verdict, speedup = re.search(r"the fused block is (\w+): ([\d.]+)× eager's speed", done.stdout).groups()
+    ratio = statistics.median(eager / fused for eager, fused in zip(eager_us[::-1], fused_us[::-1], strict=False))
+    assert float(speedup) == pytest.approx(ratio, rel=0.02, abs=0.01)
+    assert low - 0.005 <= float(speedup) <= high + 0.005
+    holds = {"faster": low > 1.01, "slower": high < 1 / 1.01, "same": low >= 1 / 1.01 and high <= 1.01}
+    assert verdict == next((word for word in holds if holds[word]), "unclear")

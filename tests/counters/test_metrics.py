@@ -67,7 +67,7 @@ def test_names_come_as_a_list_or_with_commas():
 
 
 def test_every_metric_that_kgauge_names_exists_on_hopper(hopper):
-    assert all(map(hopper.has, overview.MEANINGS))
+    assert overview.MEANINGS and all(map(hopper.has, overview.MEANINGS))
     assert "sm__ops_path_tensor_src_bf16_dst_fp32.sum" in traffic.flop_metrics(hopper)
 
 

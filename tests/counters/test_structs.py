@@ -26,6 +26,7 @@ def test_every_struct_has_the_layout_of_cuptis_headers():
         for field, _ in call._fields_:
             place = getattr(call, field)
             claims += [f"offsetof({name}, {field}) == {place.offset}", f"sizeof({name}::{field}) == {place.size}"]
+    assert len(claims) > 100
     compile_claims(claims)
 
 

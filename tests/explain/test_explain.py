@@ -122,7 +122,8 @@ def test_a_gpu_page_has_every_part(gpu_page):
 def test_names_stay_text_and_nothing_is_fetched(gpu_page):
     assert "<script" not in gpu_page and ODD_NAME in text_of(gpu_page)
     assert all("_<script>" in charts_of(gpu_page, kind)[0] for kind in ("samples", "roofline", "sweep", "scopes"))
-    assert all(url.startswith(("data:", "#")) for url in re.findall(r'(?:src|href)="([^"]*)"', gpu_page))
+    urls = re.findall(r'(?:src|href)="([^"]*)"', gpu_page)
+    assert urls and all(url.startswith(("data:", "#")) for url in urls)
 
 
 def test_chromium_draws_every_chart_and_bar(gpu_page, tmp_path):

@@ -40,6 +40,10 @@ DIFFERENTIABLE = differentiable_calls()
 GROUPS = [list(DIFFERENTIABLE)[start::4] for start in range(4)]
 
 
+def test_few_calls_are_left_out_as_having_no_gradient():
+    assert len(DIFFERENTIABLE) > 0.7 * len(CALLS)
+
+
 def on_own_rows(names):
     """One function for many operators. Each reads its own row, so that their gradients stay apart."""
     return lambda a, b: tuple(DIFFERENTIABLE[name](a[k], b[k]) for k, name in enumerate(names))

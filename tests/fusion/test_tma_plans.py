@@ -1,4 +1,5 @@
 import math
+import re
 
 import pytest
 import torch
@@ -61,31 +62,77 @@ def test_auto_says_why():
 
 
 EXTENTS = st.sampled_from([1, 2, 3, 4, 8, 12, 16, 17, 24, 48, 250, 256, 512, 520, 4099, 2**16, 2**20 + 8, 2**31, 2**33])
+DTYPES = st.sampled_from(list(dtypes.BY_NAME.values()))
+
+
+@st.composite
+def operands(draw, name, shape, plain):
+    dtype = draw(DTYPES)
+    padding = 0 if plain else draw(st.sampled_from([0, 0, 1, 16, 2**41]))
+    strides = contiguous_strides((*shape[:-1], shape[-1] + padding))
+    if not plain:
+        strides = tuple(stride * draw(st.sampled_from([1, 1, 1, 1, 0, -1, 2])) for stride in strides)
+    return Operand(name, dtype, strides, 0 if plain else draw(st.sampled_from([0, 0, 0, dtype.itemsize, 8])))
 
 
 @st.composite
 def layouts(draw):
     shape = tuple(draw(st.lists(EXTENTS, min_size=1, max_size=3)))
+    inputs = tuple(draw(operands(f"input {k}", shape, draw(st.booleans()))) for k in range(draw(st.integers(1, 4))))
+    return simplify(Layout(shape, inputs, (draw(operands("output", shape, True)),)))
 
-    def operand(name, plain):
-        dtype = draw(st.sampled_from(list(dtypes.BY_NAME.values())))
-        padding = 0 if plain else draw(st.sampled_from([0, 0, 1, 16, 2**41]))
-        strides = contiguous_strides((*shape[:-1], shape[-1] + padding))
-        if not plain:
-            strides = tuple(stride * draw(st.sampled_from([1, 1, 1, 1, 0, -1, 2])) for stride in strides)
-        return Operand(name, dtype, strides, 0 if plain else draw(st.sampled_from([0, 0, 0, dtype.itemsize, 8])))
 
-    inputs = tuple(operand(f"input {k}", draw(st.booleans())) for k in range(draw(st.integers(1, 4))))
-    return simplify(Layout(shape, inputs, (operand("output", True),)))
+@st.composite
+def eligible_layouts(draw):
+    """One input is aligned, with rows of two or more 32-byte tiles. The other operands are anything."""
+    rows = draw(st.lists(st.sampled_from([1, 2, 3, 17, 250, 520, 4099]), max_size=2))
+    shape = (*rows, 32 * draw(st.sampled_from([2, 3, 5, 8, 16, 17, 33, 2**11 + 1])))
+    padded = (*rows, shape[-1] + draw(st.sampled_from([0, 0, 16, 4096])))
+    inputs = [draw(operands(f"input {k}", shape, draw(st.booleans()))) for k in range(draw(st.integers(0, 3)))]
+    inputs.insert(draw(st.integers(0, len(inputs))), Operand("input", draw(DTYPES), contiguous_strides(padded), 0))
+    return simplify(Layout(shape, tuple(inputs), (draw(operands("output", shape, True)),)))
+
+
+@settings(max_examples=600)
+@given(eligible_layouts(), st.sampled_from([H100, H200]), st.booleans())
+def test_an_eligible_layout_has_a_plan_within_the_hardwares_limits(layout, device, tma_store):
+    assert_within_limits(tma.plan(layout, device, Knobs(tma_store=tma_store)), layout)
 
 
 @settings(max_examples=600)
 @given(layouts(), st.sampled_from([H100, H200]), st.booleans())
-def test_no_plan_breaks_a_hardware_limit(layout, device, tma_store):
+def test_any_layout_has_such_a_plan_or_a_refusal_that_is_true(layout, device, tma_store):
     try:
         plan = tma.plan(layout, device, Knobs(tma_store=tma_store))
-    except Ineligible:
-        return
+    except Ineligible as refusal:
+        assert is_true(str(refusal), layout), refusal
+    else:
+        assert_within_limits(plan, layout)
+
+
+def is_true(refusal, layout):
+    """A refusal is about the sizes, or about the first input."""
+    first, quantum = layout.inputs[0], 32 // layout.narrowest_bytes
+    if found := re.match(r"the element count, (\d+),", refusal):
+        return int(found[1]) == layout.count and (layout.count % quantum != 0 or layout.count <= quantum)
+    if found := re.match(r"a domain of (\d+) × (\d+) is past", refusal):
+        outer, inner = map(int, found.groups())
+        return outer * inner == layout.count and max(outer, inner) >= 2**31
+    if found := re.match(r"the rows of input 0 are (\d+) bytes apart", refusal):
+        pitch = int(found[1])
+        return pitch == first.strides[-2] * first.dtype.itemsize and (pitch % 16 != 0 or pitch >= 2**40)
+    if refusal == "the rows of input 0 do not follow one another at one pitch":
+        pitch = first.strides[-2]
+        evenly = tuple(pitch * stride for stride in contiguous_strides(layout.shape[:-1]))
+        return pitch < layout.shape[-1] or first.strides[:-1] != evenly
+    return {
+        "input 0 is broadcast": 0 in first.strides,
+        "input 0 is not contiguous along the output's fastest axis": first.strides[-1] != 1,
+        f"input 0 starts {first.misalignment} bytes past a 16-byte boundary": first.misalignment > 0,
+    }.get(refusal, False)
+
+
+def assert_within_limits(plan, layout):
     assert plan.tensor_maps
     assert 1 <= math.prod(plan.block) <= 1024
     assert plan.tiling["tma_domain_outer"] * plan.tiling["tma_domain_inner"] == layout.count

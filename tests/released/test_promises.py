@@ -22,6 +22,10 @@ def unpickled(path):
     return pickle.loads(path.read_bytes())
 
 
+def test_there_are_releases_and_each_has_programs():
+    assert RELEASES and all(any(release.glob("manual/*.txt")) for release in RELEASES)
+
+
 @each_release
 def test_every_public_name_argument_and_flag_is_still_there(release):
     released = set((release / "interface.txt").read_text().splitlines())
