@@ -6,7 +6,6 @@ from types import SimpleNamespace
 
 import pytest
 from hypothesis import HealthCheck, settings
-from virtual_clock import CLOCK
 
 from kgauge.cli.app import main
 from kgauge.measure import worker
@@ -17,6 +16,7 @@ from kgauge.runtime.cuda import driver
 
 from backends import BACKENDS
 from scripted_gpu import ScriptedGpu
+from virtual_clock import CLOCK
 
 settings.register_profile(
     "kgauge", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

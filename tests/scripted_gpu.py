@@ -11,11 +11,12 @@ import ctypes
 from types import SimpleNamespace
 
 import numpy as np
-from virtual_clock import CLOCK
 
 from kgauge.cupti.activity_rows import ROW, Activity
 from kgauge.errors import DeviceError
 from kgauge.runtime.sim.platform import SimPlatform
+
+from virtual_clock import CLOCK
 
 FLOOR_US, EVENT_US, GRAPH_US, COLD_US = 0.9, 1.2, 3.0, 4.0
 CHAIN_US = 0.6  # what a graph of several kernels costs more than a graph of one

@@ -6,7 +6,6 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from virtual_clock import pause
 
 import kgauge as kg
 from kgauge.measure.sampler.harness import Flusher
@@ -17,6 +16,8 @@ from kgauge.measure.work import dispatches_later
 from kgauge.runtime.compile.cubin import compile_cubin
 from kgauge.runtime.device import peak_flops_per_s
 from kgauge.runtime.selection import default_platform
+
+from virtual_clock import pause
 
 QUICK = {"max_time_s": 0}
 

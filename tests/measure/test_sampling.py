@@ -4,7 +4,6 @@ import itertools
 
 import numpy as np
 import pytest
-from virtual_clock import CLOCK, pause
 
 import kgauge as kg
 from kgauge.measure.options import Options
@@ -12,6 +11,7 @@ from kgauge.measure.sampler.sampler import Sampler
 from kgauge.runtime import nvml
 
 from scripted_gpu import COLD_US, FLOOR_US, SIDE
+from virtual_clock import CLOCK, pause
 
 BRACKETS = ["cuda_event", "globaltimer"]
 

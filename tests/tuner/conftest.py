@@ -1,7 +1,8 @@
 import pytest
-from virtual_clock import CLOCK
 
 from kgauge.tuner.race import racing
+
+from virtual_clock import CLOCK
 
 
 @pytest.fixture(autouse=True)

@@ -5,11 +5,12 @@ import sys
 
 import numpy as np
 import torch.distributed as dist
-from virtual_clock import pause
 
 import kgauge as kg
 from kgauge.tuner.executors import distributed
 from kgauge.tuner.race.evaluator import Evaluator
+
+from virtual_clock import pause
 
 rank = int(sys.argv[1])
 dist.init_process_group("gloo", init_method=f"file://{sys.argv[2]}", rank=rank, world_size=2)

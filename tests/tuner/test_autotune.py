@@ -6,12 +6,13 @@ import time
 import numpy as np
 import pytest
 import torch
-from virtual_clock import pause
 
 import kgauge as kg
 from kgauge.runtime.sim.platform import SimPlatform
 from kgauge.tuner.resolver import choose_config
 from kgauge.tuner.store.directory import Store
+
+from virtual_clock import pause
 
 SPACE = {"ms": [2, 0]}
 

@@ -6,7 +6,6 @@ import time
 import numpy as np
 import pytest
 import torch
-from virtual_clock import pause, timing_out_only
 
 import kgauge as kg
 from kgauge.runtime.arrays.libraries import view_of
@@ -16,6 +15,7 @@ from kgauge.tuner.options import TuneOptions
 from kgauge.tuner.race.evaluator import Task
 
 from processes import run_python
+from virtual_clock import pause, timing_out_only
 
 HOSTILE = """
 #include <kgauge/ptx.cuh>

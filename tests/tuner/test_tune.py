@@ -5,10 +5,11 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from virtual_clock import pause
 
 import kgauge as kg
 from kgauge.verify import snapshots
+
+from virtual_clock import pause
 
 SCALE = """
 #include <kgauge/ptx.cuh>
