@@ -1,6 +1,5 @@
 """Time, explain, tune and fuse GPU kernels. Only the names that this package itself exports are public."""
 
-import ast
 import importlib
 import sys
 from pathlib import Path
@@ -12,12 +11,8 @@ __version__ = "0.1.0"
 
 # __init__.pyi is the one list of public names. Type checkers read it as it is; here each name loads on first use,
 # so that `import kgauge` loads no framework and no CUDA library.
-_MODULES = {
-    alias.name: statement.module
-    for statement in ast.parse(Path(__file__).with_suffix(".pyi").read_bytes()).body
-    if isinstance(statement, ast.ImportFrom) and statement.module
-    for alias in statement.names
-}
+_IMPORTS = [line.split() for line in Path(__file__).with_suffix(".pyi").read_text().splitlines() if " import " in line]
+_MODULES = {name: module for _, module, _, name, *_ in _IMPORTS}
 # A star import must not need an optional framework.
 __all__ = sorted(_MODULES.keys() - {"torch_backend"})
 sys.meta_path.append(MovedModules())
