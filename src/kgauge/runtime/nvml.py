@@ -2,12 +2,12 @@
 
 import contextlib
 import ctypes
-import functools
 import math
 import time
 from collections.abc import Callable
 from typing import Any
 
+from kgauge.runtime.bounded import once
 from kgauge.runtime.platform import Platform
 
 # The nvmlClocksEventReasons that slow a busy card.
@@ -22,7 +22,7 @@ _PROTECTED_PCIE = 1  # NVML_CC_SYSTEM_MULTIGPU_PROTECTED_PCIE; NVLink encryption
 _THROTTLE_MAX_AGE_S, _PROCESSES_MAX_AGE_S = 0.02, 1.0
 
 
-@functools.cache
+@once
 def _nvml() -> Any:
     import pynvml
 
@@ -38,7 +38,7 @@ def _ask(question: Callable[[Any], Any]) -> Any:
         return None
 
 
-@functools.cache
+@once
 def confidential_compute() -> bool:
     def is_on(nvml: Any) -> bool:
         try:
@@ -91,6 +91,6 @@ class GpuMonitor:
         return None if self._handle is None else _ask(lambda nvml: getattr(nvml, function)(self._handle, *args))
 
 
-@functools.cache
+@once
 def monitor_of(platform: Platform) -> GpuMonitor:
     return GpuMonitor(platform)

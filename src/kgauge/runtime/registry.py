@@ -1,7 +1,6 @@
 """The one `Platform` of each device."""
 
-import functools
-
+from kgauge.runtime.bounded import once
 from kgauge.runtime.cuda import driver
 from kgauge.runtime.device import HOST
 from kgauge.runtime.platform import Platform
@@ -13,7 +12,7 @@ def platform_on(device: int) -> Platform:
     return _platform_on(device)
 
 
-@functools.cache
+@once
 def _platform_on(device: int) -> Platform:
     if device == HOST:
         from kgauge.runtime.sim.platform import SimPlatform

@@ -1,4 +1,5 @@
 // Kernels that visit every element of one or two arrays of any layout.
+// Every fresh cache pays for compiling them, so loops are not unrolled, and shared parts not inlined.
 #include <kgauge/ptx.cuh>
 
 typedef unsigned long long u64;
@@ -12,21 +13,29 @@ struct Walk {
   struct { long long extent, a, b; } axes[MAX_RANK];
 };
 
+struct Place { char *a, *b; };
+
+__device__ __attribute__((noinline)) Place place_of(const Walk& w, u64 rest) {
+  Place place{w.a, w.b};
+#pragma unroll 1
+  for (int axis = 0; axis < (int)w.rank; ++axis) {
+    u64 at = rest;
+    if (axis + 1 < (int)w.rank) {
+      rest /= (u64)w.axes[axis].extent;
+      at -= rest * w.axes[axis].extent;
+    }
+    place.a += (long long)at * w.axes[axis].a;
+    place.b += (long long)at * w.axes[axis].b;
+  }
+  return place;
+}
+
 template <class Visit> __device__ inline void walk(const Walk& w, Visit visit) {
   const u64 step = (u64)gridDim.x * blockDim.x;
+#pragma unroll 1
   for (u64 index = w.first + (u64)blockIdx.x * blockDim.x + threadIdx.x; index < w.end; index += step) {
-    char *a = w.a, *b = w.b;
-    u64 rest = index;
-    for (int axis = 0; axis < (int)w.rank; ++axis) {
-      u64 at = rest;
-      if (axis + 1 < (int)w.rank) {
-        rest /= (u64)w.axes[axis].extent;
-        at -= rest * w.axes[axis].extent;
-      }
-      a += (long long)at * w.axes[axis].a;
-      b += (long long)at * w.axes[axis].b;
-    }
-    visit(index, a, b);
+    const Place place = place_of(w, index);
+    visit(index, place.a, place.b);
   }
 }
 
@@ -43,6 +52,7 @@ __device__ inline void store_bits(char* at, int size, u64 bits) {
 }
 
 template <class T> __device__ inline void add_to(T* total, T part) {
+#pragma unroll 1
   for (int distance = 16; distance; distance /= 2) part += __shfl_down_sync(~0u, part, distance);
   if (threadIdx.x % 32 == 0 && part != 0) atomicAdd(total, part);
 }
@@ -50,6 +60,14 @@ template <class T> __device__ inline void add_to(T* total, T part) {
 // a = b, or a = pattern where there is no b.
 extern "C" __global__ void kg_copy_elements(const __grid_constant__ Walk w, int size, int filling, u64 pattern) {
   walk(w, [&](u64, char* a, char* b) { store_bits(a, size, filling ? pattern : load_bits(b, size)); });
+}
+
+// Takes `step` off the magnitude's bits of each float that has them from `low` up to `high`.
+extern "C" __global__ void kg_shrink(const __grid_constant__ Walk w, int size, u64 step, u64 low, u64 high) {
+  walk(w, [&](u64, char* a, char*) {
+    const u64 bits = load_bits(a, size), magnitude = bits & ~(1ull << (8 * size - 1));
+    if (low <= magnitude && magnitude < high) store_bits(a, size, bits - step);
+  });
 }
 
 // Each step of the mix can be undone, so a change to any one word always changes the sum.
@@ -74,7 +92,7 @@ __device__ inline long long load_integer(const char* at, Type type) {
   return type.format == SIGNED ? (long long)(bits << spare) >> spare : (long long)bits;
 }
 
-__device__ inline double load_number(const char* at, Type type) {
+__device__ __attribute__((noinline)) double load_number(const char* at, Type type) {
   const u64 bits = load_bits(at, type.size);
   switch (type.format) {
     case E4M3: return kg::minifloat_decode<4, 3, false>((unsigned)bits);

@@ -1,7 +1,6 @@
 """Copies, fills, fingerprints and compares arrays of any layout with kernels, so that no data crosses to the host."""
 
 import contextlib
-import functools
 import math
 import struct
 import threading
@@ -13,6 +12,7 @@ import numpy as np
 
 from kgauge.errors import UnsupportedError
 from kgauge.runtime.arrays.view import ArrayView
+from kgauge.runtime.bounded import once
 from kgauge.runtime.compile.program import Program
 from kgauge.runtime.dtypes import FLOATS, DType
 from kgauge.runtime.platform import Buffer, Function, LaunchConfig, Platform
@@ -75,9 +75,13 @@ def word_walk(a: ArrayView, b: ArrayView) -> Walk:
     return Walk(a.pointer, b.pointer, (*inner, *outer), size)
 
 
-@functools.cache
+def program(name: str) -> Program:
+    return Program(Path(__file__).with_suffix(".cu").read_text(), name, options=("--minimal",), describe=False)
+
+
+@once
 def _kernel(device: int, name: str) -> Function:
-    return platform_on(device).load(Program(Path(__file__).with_suffix(".cu").read_text(), name, describe=False))
+    return platform_on(device).load(program(name))
 
 
 def load_kernels(device: int) -> None:
@@ -133,7 +137,7 @@ class _Totals:
         return int(value[0])
 
 
-@functools.cache
+@once
 def _totals(device: int) -> _Totals:
     return _Totals(platform_on(device))
 

@@ -14,6 +14,7 @@ from kgauge.measure.timers.cupti_timer import CuptiTimer
 from kgauge.measure.timers.gate import Gate, make_gate
 from kgauge.measure.timers.kernels import kernels_on
 from kgauge.measure.work import settle
+from kgauge.runtime.bounded import once
 from kgauge.runtime.nvml import monitor_of
 from kgauge.runtime.platform import Platform
 
@@ -88,7 +89,7 @@ class Flusher:
         self._read(stream, self._buffer.pointer + self._nbytes, self._nbytes // 16)
 
 
-flusher_on = functools.cache(Flusher)
+flusher_on = once(Flusher)
 
 
 class Harness:
@@ -166,7 +167,7 @@ def _bracket(job: Job, timer: Timer, gate: Gate | None, flush: Flusher | None, s
     return host_ns / 1e3
 
 
-@functools.cache
+@once
 def _pool(platform: Platform) -> tuple[threading.RLock, list[Harness]]:
     return threading.RLock(), []
 

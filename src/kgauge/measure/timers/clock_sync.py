@@ -1,6 +1,5 @@
 """Maps the GPU's clock onto the host's monotonic clock."""
 
-import functools
 import operator
 import threading
 import time
@@ -14,6 +13,7 @@ from numpy.typing import NDArray
 from kgauge.errors import InputError
 from kgauge.measure.timers.kernels import WORD_BYTES, MappedWords, Words, kernels_on, map_words
 from kgauge.runtime.arrays.libraries import current_stream, view_of
+from kgauge.runtime.bounded import once
 from kgauge.runtime.platform import Platform
 from kgauge.runtime.registry import platform_on
 
@@ -116,7 +116,7 @@ class _ClockReader:
         return before, int(self._slot.read(1, self._stream)[0]), after
 
 
-_reader_on = functools.cache(_ClockReader)
+_reader_on = once(_ClockReader)
 
 
 def record_global_timer(array: Any, index: int = 0) -> None:

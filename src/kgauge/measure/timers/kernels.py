@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from kgauge.errors import DeviceError
 from kgauge.runtime import nvml
+from kgauge.runtime.bounded import once
 from kgauge.runtime.compile.program import Program
 from kgauge.runtime.platform import Buffer, LaunchConfig, Platform
 
@@ -21,7 +22,7 @@ Launcher = Callable[..., None]
 
 
 def program(name: str) -> Program:
-    return Program(Path(__file__).with_suffix(".cu").read_text(), name, describe=False)
+    return Program(Path(__file__).with_suffix(".cu").read_text(), name, options=("--minimal",), describe=False)
 
 
 def _kernel(name: str, words: int, *, wide: bool = False) -> "functools.cached_property[Launcher]":
@@ -59,7 +60,7 @@ class Kernels:
         return int(slot.read(1, 0)[0])
 
 
-@functools.cache
+@once
 def kernels_on(platform: Platform) -> Kernels:
     return Kernels(platform)
 

@@ -12,6 +12,8 @@ from kgauge.compat import torch as compat
 from kgauge.errors import InputError
 from kgauge.runtime.arrays.libraries import ArrayLibrary
 from kgauge.runtime.arrays.view import ArrayView
+from kgauge.runtime.bounded import once
+from kgauge.runtime.cuda import driver
 from kgauge.runtime.device import HOST
 from kgauge.runtime.dtypes import DType, dtype_named
 from kgauge.runtime.platform import CapturedGraph, Platform
@@ -74,7 +76,7 @@ class TorchLibrary(ArrayLibrary):
             torch.cuda.synchronize(value.device)
 
 
-@functools.cache
+@once
 def _capture_stream(device: int) -> Any:
     # One for all captures, since cuBLAS keeps a workspace for each stream that it has seen.
     return torch.cuda.Stream(device)
@@ -97,9 +99,21 @@ class _TorchGraph:
                 self._result = work()
             except BaseException:
                 with contextlib.suppress(RuntimeError):
-                    self._graph.capture_end()
+                    self._end_capture()
                 raise
+            self._end_capture()
+
+    def _end_capture(self) -> None:
+        try:
             self._graph.capture_end()
+        except RuntimeError:
+            # torch has stopped before releasing its generators and its allocator, which then refuse all work.
+            # It is given an empty capture to finish with.
+            api, stream = driver.api(), _capture_stream(self._device).cuda_stream
+            api.cuStreamBeginCapture(stream, api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+            with contextlib.suppress(RuntimeError):
+                self._graph.capture_end()
+            raise
 
     def launch(self, stream: int) -> None:
         if stream == compat.stream_reader()(self._device):

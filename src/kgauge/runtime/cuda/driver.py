@@ -6,6 +6,7 @@ import os
 from typing import Any
 
 from kgauge.errors import DeviceError, KgaugeError, OutOfMemoryError, SetupError
+from kgauge.runtime.bounded import once
 
 _OUT_OF_MEMORY, _NOT_INITIALIZED = 2, 3
 # After one of these, every later call in the context fails too.
@@ -32,7 +33,7 @@ def is_installed() -> bool:
     return library() is not None
 
 
-@functools.cache
+@once
 def api() -> Any:
     """`cuda.bindings.driver`, initialised."""
     global _started_in

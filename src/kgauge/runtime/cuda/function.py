@@ -1,13 +1,16 @@
 """Launching on the GPU. It goes through ctypes, which costs the host less than building cuda-bindings objects."""
 
 import ctypes
-import functools
+import re
 import struct
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from kgauge.runtime.bounded import once
 from kgauge.runtime.compile.cache import Artifact
+from kgauge.runtime.compile.cubin import compile_cubin
+from kgauge.runtime.compile.program import Program
 from kgauge.runtime.compile.signature import parse_signature
 from kgauge.runtime.cuda import driver
 from kgauge.runtime.cuda.context import PrimaryContext
@@ -18,6 +21,7 @@ _BEFORE_STREAM, _AFTER_STREAM, _ATTRIBUTE = struct.Struct("<7I4x"), struct.Struc
 _CONFIG_FORMAT, _CONFIG_BYTES = "<32sQ24s", 64
 _CLUSTER_DIMENSION, _PROGRAMMATIC_STREAM_SERIALIZATION = 4, 6
 _WRONG_CONTEXT = (201, 400)  # CUDA_ERROR_INVALID_CONTEXT, CUDA_ERROR_INVALID_HANDLE
+_C_KERNEL = re.compile(r'^extern "C" __global__ void (\w+)\(', re.MULTILINE)
 MAX_STRUCT_BYTES = 4096
 
 
@@ -34,11 +38,26 @@ class _Scratch(threading.local):
 _scratch = _Scratch()
 
 
-@functools.cache
+@once
 def _attributes(cluster: Dim3 | None, pdl: bool) -> tuple[Any, int]:
     rows = [_ATTRIBUTE.pack(_CLUSTER_DIMENSION, *cluster)] if cluster else []
     rows += [_ATTRIBUTE.pack(_PROGRAMMATIC_STREAM_SERIALIZATION, 1, 0, 0)] if pdl else []
     return ctypes.create_string_buffer(b"".join(rows)), len(rows)
+
+
+def compile_shared(program: Program, arch: str) -> Artifact:
+    """The C kernels of one text have the same machine code, so it is compiled once, under the first one's name."""
+    names = [] if program.describe else _C_KERNEL.findall(program.source)
+    if program.name not in names:
+        return compile_cubin(program, arch)
+    code, notes = compile_cubin(program._replace(name=names[0]), arch)
+    return Artifact(code, notes | {"symbol": program.name})
+
+
+@once
+def _module(context: PrimaryContext, key: str, code: bytes) -> Any:
+    """It is never unloaded: a graph that the user captured may launch it at any later time."""
+    return driver.check(driver.api().cuModuleLoadData(code), "load a kernel")
 
 
 class CudaFunction(Function):
@@ -46,8 +65,7 @@ class CudaFunction(Function):
         api = driver.api()
         self._context, self._name = context, name
         with context.beside_capture():
-            # A module is never unloaded: a graph that the user captured may launch it at any later time.
-            module = driver.check(api.cuModuleLoadData(artifact.code), f"load kernel {name}")
+            module = _module(context, artifact.notes["key"], artifact.code)
             symbol = artifact.notes["symbol"].encode()
             self.handle = driver.check(api.cuModuleGetFunction(module, symbol), f"find kernel {name}")
         self.parameters = parse_signature(artifact.notes["signature"])

@@ -10,12 +10,11 @@ from typing import Any
 import numpy as np
 
 from kgauge.errors import KgaugeError
-from kgauge.runtime.compile.cubin import compile_cubin
 from kgauge.runtime.compile.nvrtc import nvrtc_version
 from kgauge.runtime.compile.program import Program
 from kgauge.runtime.cuda import driver
 from kgauge.runtime.cuda.context import PrimaryContext
-from kgauge.runtime.cuda.function import CudaFunction
+from kgauge.runtime.cuda.function import CudaFunction, compile_shared
 from kgauge.runtime.cuda.graph import CudaGraph
 from kgauge.runtime.device import DeviceInfo
 from kgauge.runtime.platform import Buffer, CapturedGraph, Function, Platform
@@ -45,7 +44,7 @@ class CudaPlatform(Platform):
         )
         self.clock_hz = 1e3 * self.attribute("CLOCK_RATE")
         self.bus_id = (self.api.cuDeviceGetPCIBusId(32, device)[1] or b"").partition(b"\0")[0]
-        self._functions: dict[str, CudaFunction] = {}
+        self._functions: dict[tuple[str, str], CudaFunction] = {}
 
     def attribute(self, name: str) -> int:
         """A CU_DEVICE_ATTRIBUTE, such as "CLOCK_RATE"."""
@@ -60,8 +59,8 @@ class CudaPlatform(Platform):
         return nvrtc_version()
 
     def load(self, program: Program) -> Function:
-        artifact = compile_cubin(program, program.arch or self.info.arch)
-        key = artifact.notes["key"]
+        artifact = compile_shared(program, program.arch or self.info.arch)
+        key = artifact.notes["key"], artifact.notes["symbol"]
         return self._functions.get(key) or self._functions.setdefault(
             key, CudaFunction(self.context, program.name, artifact)
         )
