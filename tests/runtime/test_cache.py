@@ -8,6 +8,8 @@ from kgauge.runtime.compile import cache
 from kgauge.runtime.compile.cubin import compile_cubin
 from kgauge.runtime.compile.program import Program
 
+from processes import run_python
+
 
 @pytest.fixture
 def entries(tmp_path, monkeypatch):
@@ -62,3 +64,14 @@ def test_pruning_keeps_the_newest_entries(tmp_path):
         os.utime(tmp_path / str(age), (1000 - age, 1000 - age))
     cache.prune(tmp_path, 25)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["0", "1"]
+
+
+def test_threads_may_make_a_processs_first_compile_together():
+    done = run_python(
+        "-c",
+        """from concurrent.futures import ThreadPoolExecutor
+from kgauge.runtime.compile.nvrtc import run_nvrtc
+outputs = ThreadPoolExecutor(6).map(lambda _: run_nvrtc("", "a.cu", ["-arch=sm_90"], [], "PTX"), range(6))
+print([output.log for output in outputs if output.code is None])""",
+    )
+    assert done.stdout == "[]\n", done.stderr

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from kgauge.errors import SetupError
+from kgauge.runtime.bounded import once
 from kgauge.runtime.compile.toolkit import INSTALL_HINT
 
 
@@ -19,7 +20,7 @@ class Output(NamedTuple):
     lowered_names: list[str]
 
 
-@functools.cache
+@once  # a second thread would find it half loaded, before its builtins
 def _library() -> ctypes.CDLL:
     from cuda.bindings import __version__
 
