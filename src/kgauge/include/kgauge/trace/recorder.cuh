@@ -14,7 +14,7 @@ namespace trace {
 typedef unsigned long long Word;
 
 constexpr unsigned MAGIC = 0x3173676b;  // "kgs1"
-constexpr int BUFFER_HEADER_BYTES = 64, SEGMENT_HEADER_BYTES = 64, TEXT_BYTES_PER_WORD = 7;
+constexpr int BUFFER_HEADER_BYTES = 64, SEGMENT_HEADER_BYTES = 64, TEXT_BYTES_PER_WORD = 7, SECTOR_BYTES = 32;
 enum Offset { ENTRY = 0, EXIT = 16, BLOCK = 32, PLACE = 40, COUNTS = 48, ROLE = 56, NAME_WORDS = 58, LAUNCHES = 60 };
 // ROOM is 0 in a thread that does not record. SEEN and the 7 after it have a bit for each name that has been written.
 enum Field { COUNT, ROOM, NAMED, REALTIME, SEEN };
@@ -57,6 +57,18 @@ KG_RECORDER void store_clocks(Word address) {
   store_word_if(true, address + 8, cycles);
 }
 
+// L2 must read a sector that was only partly written before it can write it back, and for a short warp that costs as
+// much as all else. So the free slots beside the last record and the last name are written too.
+KG_RECORDER void fill_sectors(unsigned count, unsigned room) {
+  const unsigned free_slots = room > count ? room - count : 0;
+  const Word after_records = slot_address(count), names = slot_address(room);
+#pragma unroll
+  for (unsigned n = 1; n < SECTOR_BYTES / 8; ++n) {
+    store_if(n <= free_slots && 8 * n <= -(unsigned)after_records % SECTOR_BYTES, after_records + 8 * (n - 1), 0, 0);
+    store_if(n <= free_slots && 8 * n <= (unsigned)names % SECTOR_BYTES, names - 8 * n, 0, 0);
+  }
+}
+
 struct Kernel {
   KG_RECORDER explicit Kernel(const Launch& launch) {
     declare_state();
@@ -76,7 +88,9 @@ struct Kernel {
       const unsigned warps = (blockDim.x * blockDim.y * blockDim.z + 31) / 32;
       store_if(true, base + BLOCK, block, gridDim.x * gridDim.y * gridDim.z);
       store_if(true, base + PLACE, sm_id() | warp << 16 | warps << 24, h.capacity);
-      count_up(base + LAUNCHES);
+      // One warp counts the launches, since an atomic must first fetch its sector from DRAM.
+      if (segment == 0) count_up(base + LAUNCHES);
+      else store_if(true, base + ROLE, 0, 1);
 #ifdef KG_SIM  // takes the page fault of the names' end now, where it is no part of the warp's life
       store_word_if(true, slot_address(h.capacity - 1), 0);
 #endif
@@ -89,6 +103,7 @@ struct Kernel {
       store_clocks(base + EXIT);
       store_if(true, base + COUNTS, get<COUNT>(), get<ROOM>());
       store_short(base + NAME_WORDS, get<NAMED>());
+      fill_sectors(get<COUNT>(), get<ROOM>());
     }
     set<ROOM>(0);
   }
