@@ -37,7 +37,7 @@ CACHES = ("cold", "warm")
 # Replaying one kernel, ncu saves and restores memory between passes, which changes what L2 holds. With a process for
 # each pass it leaves L2 alone, so both tools find it as the flush, or the call before, has left it.
 SAME_CACHE_CONTROL = "--cache-control none --replay-mode application"
-VERDICTS = {"large_copy": "memory", "large_matmul": "compute", "one_block": "latency", "tiny_launches": "launches"}
+VERDICTS = {"large_copy": "memory", "large_matmul": "compute", "one_block": "idle SMs", "tiny_launches": "launches"}
 
 
 def bench_large_copy():

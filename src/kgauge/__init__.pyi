@@ -1,4 +1,6 @@
 from kgauge.counters.count import count as count
+from kgauge.counters.profile import Profile as Profile
+from kgauge.counters.profile import profile as profile
 from kgauge.counters.results import CountedKernel as CountedKernel
 from kgauge.counters.results import CountReport as CountReport
 from kgauge.errors import CompileError as CompileError

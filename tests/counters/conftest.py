@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import re
 import threading
 import time
 from types import SimpleNamespace
@@ -56,7 +57,7 @@ class ScriptedGpu:
         self._lock = threading.Lock()
         for call in profiler_calls.CALLS:
             name = call.__name__.removesuffix("_Params")
-            if "_Host_" not in name or "Evaluate" in name:
+            if re.match(r"CUpti_(RangeProfiler|Device|Profiler_(?!Host)|.*Evaluate)", name):
                 setattr(self, call.function_name, self._function(call, getattr(self, name.rpartition("_")[2].lower())))
 
     def __getattr__(self, name):
@@ -156,10 +157,10 @@ class ScriptedGpu:
             if not self.capturing:
                 self._run(name, value, correlation, 0)
 
-    def launch_graph(self, *values):
+    def launch_graph(self, *values, name="node"):
         with self._driver_call(GRAPH_LAUNCH) as correlation:
             for value in values:
-                self._run("node", value, correlation, 1)
+                self._run(name, value, correlation, 1)
 
     @contextlib.contextmanager
     def capture(self):
@@ -178,6 +179,7 @@ class ScriptedGpu:
         kernels = self.kernels[first:]
         rows = np.zeros(len(kernels), ROW)
         rows["label"], rows["end_ns"] = range(len(kernels)), 5000
+        rows["grid"], rows["block"] = (1024, 1, 1), (256, 1, 1)
         rows["correlation"], rows["graph"] = [k.correlation_id for k in kernels], [k.graph_id for k in kernels]
         recording.activity = Activity(rows, tuple(k.name for k in kernels))
 

@@ -84,6 +84,10 @@ def by_count(work):
     return [abs(each.values[DRAM_READ] / x.nbytes - 1) < 0.02 for each in kg.count(work, metrics=[DRAM_READ])] == [True]
 
 
+def by_profile(work):
+    return [each.samples > 1000 and any(line.sectors for line in each.lines) for each in kg.profile(work)] == [True]
+
+
 def by_torch_profiler(work):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         work()
@@ -93,7 +97,7 @@ def by_torch_profiler(work):
 
 def fail_in(tool):
     # bench and count call several times, and should fail when they are well under way.
-    calls, last = itertools.count(1), {by_bench: 8, by_count: 3}.get(tool, 1)
+    calls, last = itertools.count(1), {by_bench: 8, by_count: 3, by_profile: 10}.get(tool, 1)
 
     def work():
         x.sin_()
@@ -118,9 +122,18 @@ def turns():
     return faults
 
 
+def profile_turns():
+    """Last, since a profile takes CUPTI's subscription back from torch.profiler."""
+    others = (by_bench, by_trace, by_live_trace, by_count, by_torch_profiler)
+    faults = [] if fail_in(by_profile) else ["by_profile hid an error"]
+    walk = [*itertools.chain.from_iterable((by_profile, other) for other in others), by_profile]
+    return faults + [f"{tool.__name__} in turn {turn}" for turn, tool in enumerate(walk) if not tool(x.sin_)]
+
+
 if __name__ == "__main__":
     parts = {"launches": thousand_launches, "graphs": graphs, "zones": zones, "turns": turns}
     parts |= {"launches after torch.profiler": thousand_launches, "graphs after torch.profiler": graphs}
+    parts |= {"profile": profile_turns}
     for name, part in parts.items():
         started = time.perf_counter()
         try:

@@ -82,4 +82,4 @@ def test_each_zone_has_its_own_values_and_keeps_its_overlap(in_a_new_process):
 
 
 def test_the_tools_take_turns_in_any_order_and_after_failures(in_a_new_process):
-    assert in_a_new_process["turns"] == []
+    assert in_a_new_process["turns"] == in_a_new_process["profile"] == []

@@ -1,23 +1,23 @@
 import pytest
 
-from kgauge.counters.analysis.occupancy import SmLimits, theoretical_occupancy
+from kgauge.counters.analysis.occupancy import HOPPER, theoretical_occupancy
 from kgauge.counters.analysis.roofs import Roofs
 from kgauge.counters.analysis.verdict import Evidence, judge
 from kgauge.counters.launches import Work
-from kgauge.counters.metrics.overview import COMPUTE, DRAM, MEMORY, OCCUPANCY
+from kgauge.counters.metrics.overview import COMPUTE, DRAM, ISSUE, MEMORY, OCCUPANCY
 from kgauge.counters.results import CountedKernel
 from kgauge.cupti.kernel_names import short_name
 
 ROOFS = Roofs(3e12, 60e12, 800e12)
-HOPPER = SmLimits(warps=64, blocks=32, registers=65536, shared_bytes=228 << 10, reserved_shared_bytes=1024)
 
 
 def kernel(duration_us, blocks=1000):
     return Work("k", "kernel", duration_us, (blocks, 1, 1), (128, 1, 1))
 
 
-def counted(duration_us, compute, memory, kind="kernel"):
-    return CountedKernel("k", {COMPUTE: compute, MEMORY: memory, DRAM: memory, OCCUPANCY: 12}, kind, duration_us)
+def counted(duration_us, compute, memory, kind="kernel", issue=20):
+    values = {COMPUTE: compute, MEMORY: memory, DRAM: memory, OCCUPANCY: 12, ISSUE: issue}
+    return CountedKernel("k", values, kind, duration_us)
 
 
 @pytest.mark.parametrize(
@@ -26,6 +26,7 @@ def counted(duration_us, compute, memory, kind="kernel"):
         ([kernel(100)], {"counted": [counted(100, 10, 88)]}, "memory", "88%"),
         ([kernel(100)], {"counted": [counted(100, 91, 65)]}, "compute", "91%"),
         ([kernel(100)], {"counted": [counted(100, 59, 30)]}, "latency", "occupancy is 12%"),
+        ([kernel(100, 133)], {"counted": [counted(100, 50, 1, issue=97)]}, "idle SMs", "issue in 97%"),
         ([kernel(100, 1)], {"counted": [counted(100, 1, 1)]}, "latency", "1 block for 132 SMs"),
         ([kernel(90), kernel(10)], {"counted": [counted(90, 5, 90), counted(10, 99, 10)]}, "memory", "82%"),
         ([kernel(1.5)] * 50, {}, "launches", "50 launches"),

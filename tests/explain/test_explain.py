@@ -181,6 +181,6 @@ def test_the_verdicts_for_a_copy_a_matmul_one_block_and_tiny_launches(monkeypatc
     findings = gather("counters.py", load_points(ROOT / "benchmarks/counters.py"), default_platform())
     entries = [entry for point in findings.points for entry in point.entries]
     assert [entry.missing for entry in entries] == [{}] * 5 and not findings.missing
-    assert [entry.verdict.bound for entry in entries] == ["memory", "memory", "compute", "latency", "launches"]
+    assert [entry.verdict.bound for entry in entries] == ["memory", "memory", "compute", "idle SMs", "launches"]
     assert entries[2].flops == (pytest.approx(2 * 4096**3, rel=0.01), "counted")
     assert len(charts_of(render_page(findings), "roofline")) == 4

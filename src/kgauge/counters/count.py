@@ -1,18 +1,17 @@
 """`count`."""
 
-import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from kgauge.counters.launches import Segment, first_difference, segments_of
+from kgauge.counters.launches import Segment, Work, first_difference, segments_of
 from kgauge.counters.metrics.catalog import gpu_with_counters, parse_names
 from kgauge.counters.metrics.overview import OVERVIEW, label
 from kgauge.counters.replay import Replay
 from kgauge.counters.results import CountedKernel, CountReport
-from kgauge.cupti import holder, range_profiler, range_stream
+from kgauge.cupti import range_profiler, range_stream
 from kgauge.cupti.profiler_host import PassSchedule
-from kgauge.errors import CountersError, InputError, KgaugeError, check_choice
+from kgauge.errors import CountersError, InputError, check_choice
 from kgauge.measure.work import check_arguments
 from kgauge.runtime.arrays.nested import arrays_in
 from kgauge.runtime.cuda.platform import CudaPlatform
@@ -48,35 +47,31 @@ def count(
     `fn` is called once for each pass that the metrics need and a few times more, and must launch the same kernels each
     time. Before each call its arrays are restored, `setup()` runs, and L2 is emptied unless `cache` is "warm".
     """
-    if not callable(fn) or not (setup is None or callable(setup)):
-        raise InputError("count takes a callable, and setup is one too. Pass the function, not its result.")
-    check_arguments(args, kwargs)
-    check_cache(cache)
+    check_call("count", fn, args, kwargs, setup, cache)
     names = OVERVIEW if metrics is None else parse_names(metrics)
     platform, catalog = gpu_with_counters(default_platform(arrays_in((args, kwargs))))
     schedule = catalog.schedule(names)
-    if other := holder.holder_of("profiler") or holder.holder_of("activity"):
-        raise CountersError(
-            f"kg.count cannot run inside {other}, since CUPTI serves one client at a time. Run them in turn."
-        )
-    replay = Replay(platform, fn, args, kwargs, setup=setup, cache=cache)
-    try:
-        kernels, passes, notes = _count(platform, replay, schedule)
-    except BaseException:
-        with contextlib.suppress(KgaugeError):
-            replay.abandon()
-        raise
+    with Replay(platform, fn, args, kwargs, setup=setup, cache=cache) as replay:
+        replay.require_cupti_free()
+        kernels, passes, notes = count_work(platform, replay, schedule, replay.survey())
     return CountReport(tuple(kernels), names, passes, platform.description, catalog.chip, cache, tuple(notes))
+
+
+def check_call(name: str, fn: object, args: Any, kwargs: Any, setup: object, cache: str) -> None:
+    if not callable(fn) or not (setup is None or callable(setup)):
+        raise InputError(f"{name} takes a callable, and setup is one too. Pass the function, not its result.")
+    check_arguments(args, kwargs)
+    check_cache(cache)
 
 
 def check_cache(cache: str) -> None:
     check_choice("cache", cache, ("cold", "warm"))
 
 
-def _count(
-    platform: CudaPlatform, replay: Replay, schedule: PassSchedule
+def count_work(
+    platform: CudaPlatform, replay: Replay, schedule: PassSchedule, work: Sequence[Work]
 ) -> tuple[list[CountedKernel], int, list[str]]:
-    work = replay.survey()
+    """The ranges of a call that does `work`, the passes that they took, and notes."""
     graph_launches = {item.graph_launch for item in work} - {0}
     if sum(item.kind == "kernel" and not item.graph_launch for item in work) > MAX_KERNELS:
         raise CountersError(
@@ -133,7 +128,7 @@ def _read(
     automatic = segment.kind == "kernel"
     first, last = segment.launches[0], None if final and automatic else segment.launches[-1]
     room = (len(segment.work) if automatic else 1) + 1  # so that a range too many shows
-    with range_profiler.enabled("kg.count", platform, schedule, capacity=room, automatic=automatic) as profiler:
+    with range_profiler.enabled(replay.who, platform, schedule, capacity=room, automatic=automatic) as profiler:
         for number in range(1, schedule.passes + 1):
             if usual is None:
                 replay.run(profiler.one_pass())

@@ -24,6 +24,11 @@ class Work(NamedTuple):
     nbytes: int = 0
     graph_launch: int = 0  # the same number for all the work of one graph launch; 0 outside graphs
 
+    @property
+    def shape(self) -> "Work":
+        """What launches that are alike have in common."""
+        return self._replace(duration_us=0.0, graph_launch=min(self.graph_launch, 1))
+
 
 class Segment(NamedTuple):
     """Launches that one run of the profiler can cover."""

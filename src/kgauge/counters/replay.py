@@ -2,11 +2,11 @@
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from kgauge.counters.launches import Work, work_in
-from kgauge.cupti import activity
-from kgauge.errors import CountersError
+from kgauge.cupti import activity, holder
+from kgauge.errors import CountersError, KgaugeError
 from kgauge.measure.sampler.harness import flusher_on
 from kgauge.measure.work import finished
 from kgauge.runtime.arrays.libraries import current_stream
@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 class Replay:
-    """After any number of calls, the arrays are as one call leaves them."""
+    """After any number of calls, the arrays are as one call leaves them. If its `with` block fails, as before."""
 
     def __init__(
         self,
@@ -29,15 +29,32 @@ class Replay:
         *,
         setup: Callable[[], Any] | None = None,
         cache: str = "cold",
+        who: str = "kg.count",
     ) -> None:
-        self.platform = platform
+        self.platform, self.who = platform, who
         self._fn, self._args, self._kwargs, self._setup = fn, args, dict(kwargs or {}), setup
         self._stream = current_stream(platform.device, arrays_in((args, self._kwargs)))
         if platform.is_capturing(self._stream):
-            raise CountersError("kg.count cannot run while a graph is being captured. Count the graph's replay.")
+            raise CountersError(f"{who} cannot run while a graph is being captured. Give it the graph's replay.")
         platform.synchronize()
         self._arrays = Workspace({"args": args, "kwargs": self._kwargs}, Roles(), on_device=True)
-        self._flush = flusher_on(platform) if cache == "cold" else None
+        self._flush = flusher_on(platform) if cache == "cold" and not platform.simulated else None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        if failure is not None:
+            with contextlib.suppress(KgaugeError):
+                self.platform.synchronize()
+                self._arrays.restore_all()
+                self.platform.synchronize()
+
+    def require_cupti_free(self) -> None:
+        if other := holder.holder_of("profiler") or holder.holder_of("activity"):
+            raise CountersError(
+                f"{self.who} cannot run inside {other}, since CUPTI serves one client at a time. Run them in turn."
+            )
 
     def prepare(self) -> None:
         # Only what has changed: rewriting an input would leave it dirty in a warm L2.
@@ -60,8 +77,8 @@ class Replay:
         return entered
 
     def observe(self) -> list[Work]:
-        """What a call launches. Recording adds instructions to kernels, so it never goes with counting."""
-        recorded = self.run(activity.record("kg.count", transfers=True)).activity
+        """What a call launches. KernelRecording adds instructions to kernels, so it never goes with counting."""
+        recorded = self.run(activity.record(self.who, transfers=True)).activity
         if lost := recorded.dropped + recorded.untimed:
             raise CountersError(f"CUPTI lost {lost} of the call's records, so its kernels cannot be named. Try again.")
         return work_in(recorded, self.platform.device)
@@ -70,8 +87,3 @@ class Replay:
         """What a call launches once it has compiled and loaded all that it needs."""
         self.run(contextlib.nullcontext())
         return self.observe()
-
-    def abandon(self) -> None:
-        self.platform.synchronize()
-        self._arrays.restore_all()
-        self.platform.synchronize()

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import itertools
 import re
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from kgauge.errors import CuptiError, SetupError
 from kgauge.runtime.compile import native, toolkit
 from kgauge.runtime.compile.cache import Artifact, cache_key, cached
 
+_DRIVER_DOMAIN = 1
 _CURES = {
     15: "CUPTI could not start. Check nvidia-smi, and that the driver is at least as new as the CUDA libraries.",
     35: "This user may not profile. Run as root, or load the nvidia module with NVreg_RestrictProfilingToAdminUsers=0.",
@@ -66,6 +68,12 @@ def include_dirs() -> tuple[str, ...]:
     if own is None:
         raise SetupError(f"CUPTI's headers were not found. {toolkit.INSTALL_HINT}")
     return tuple(dict.fromkeys((own, *toolkit.header_dirs())))
+
+
+def enable_hooks(subscriber: ctypes.c_void_p, callbacks: ctypes.CDLL) -> None:
+    """Subscribe to the driver calls that a C file's `kg_hook(0)`, `kg_hook(1)` and so on name, up to a 0."""
+    for hook in itertools.takewhile(bool, map(callbacks.kg_hook, itertools.count())):
+        check(load().cuptiEnableCallback(1, subscriber, _DRIVER_DOMAIN, hook), "watch launches")
 
 
 def load_callbacks(source: Path, needed_for: str) -> ctypes.CDLL:

@@ -5,20 +5,30 @@ import ctypes
 import functools
 from collections.abc import Iterator
 
-from kgauge.cupti import holder
+from kgauge.cupti import capture, holder
 from kgauge.cupti import profiler_calls as calls
 from kgauge.cupti.profiler_host import PassSchedule
 from kgauge.errors import CountersError, CuptiError
 from kgauge.runtime.cuda.platform import CudaPlatform
 
 _AUTO_RANGE, _USER_RANGE, _USER_REPLAY = 1, 2, 3
+_NOT_INITIALIZED = 15
 _REFUSED = (1, 2)  # CUpti_Profiler_Support_Level: unsupported, disabled
+
+
+def initialize() -> None:
+    """After cuptiFinalize the profiler cannot start CUPTI by itself, as a subscription can."""
+    if (status := calls.Initialize().status()) == _NOT_INITIALIZED:
+        with capture.subscription():
+            status = calls.Initialize().status()
+    if status:
+        raise calls.error_for(status, calls.Initialize.doing)
 
 
 @functools.cache
 def chip_of(device: int) -> str:
     """The chip's name, such as "GH100"."""
-    calls.Initialize().run()
+    initialize()
     return str(calls.GetChipName(deviceIndex=device).run().pChipName.decode())
 
 
@@ -111,7 +121,7 @@ def enabled(
     with contextlib.ExitStack() as undo:
         undo.callback(holder.release, "profiler")
         with platform.context.active():
-            calls.Initialize().run()
+            initialize()
             _refuse_unsupported(platform.device)
             context = int(platform.context.handle)
             handle = calls.Enable(ctx=context).run().pRangeProfilerObject

@@ -18,7 +18,6 @@ GRAPH_RANGE = -1
 LOG_FULL = 12  # CUPTI_ERROR_MAX_LIMIT_REACHED
 MAX_LOG_BYTES = 256 << 20
 _BATCH_ENTRY, _MARK_ENTRY = 0, 1
-_DRIVER_DOMAIN = 1
 _STEPS = ("start", "stop", "push", "pop", "decode", "tally", "evaluate", "clear", "configure")
 
 
@@ -56,10 +55,7 @@ def subscribed() -> Iterator[bool]:
         yield False
         return
     try:
-        index = 0
-        while hook := ours.kg_hook(index):
-            library.check(cupti.cuptiEnableCallback(1, subscriber, _DRIVER_DOMAIN, hook), "watch launches")
-            index += 1
+        library.enable_hooks(subscriber, ours)
         yield True
     finally:
         # If torch.profiler finds the subscription taken when it first starts, it records no GPU work ever after.

@@ -163,7 +163,7 @@ def roofline(entries: Sequence[EntryFindings], colours: Colours, roofs: Roofs) -
     figure = Figure((5.4, 2.6), layout="constrained")
     axes = figure.subplots()
     axes.loglog([left, top / slope], [left * slope, top], color=_INK, lw=1.2)
-    axes.text(0.02, 0.8, f"memory: {slope * 1e3:,.0f} GB/s", transform=axes.transAxes, size=7.5)
+    axes.text(0.02, 0.8, f"memory roof: {slope * 1e3:,.0f} GB/s", transform=axes.transAxes, size=7.5)
     for name, ceiling in ceilings.items():
         axes.plot([ceiling / slope, right], [ceiling] * 2, color=_INK, lw=1.2)
         place = {"xytext": (0, 6 if ceiling == top else -10), "textcoords": "offset points", "ha": "right"}
@@ -177,7 +177,7 @@ def roofline(entries: Sequence[EntryFindings], colours: Colours, roofs: Roofs) -
         figure.legend(dots, [_text(name, 16) for name, _, _ in placed], loc="outside right upper", fontsize=7.5)
     bottom = min([left * slope, *(y / 3 for _, _, y in placed)])
     axes.set(xlim=(left, right), ylim=(bottom, 5 * max([top, *(y for _, _, y in placed)])))
-    axes.set(xlabel="operations per byte", ylabel="TFLOP/s")
+    axes.set(xlabel="operations per byte", ylabel="TFLOP/s, under measured roofs")
     _log_ticks(axes.xaxis, dense=False)
     _log_ticks(axes.yaxis, dense=False)
     axes.grid()

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from kgauge.counters.analysis.occupancy import SmLimits
+from kgauge.counters.analysis.profiles import Profile
 from kgauge.counters.analysis.roofs import Roofs
 from kgauge.counters.analysis.verdict import Verdict
 from kgauge.counters.launches import Work
@@ -27,6 +28,7 @@ class EntryFindings:
     judgement: Judgement | None = None  # against the first entry
     work: list[Work] = field(default_factory=list)
     counters: CountReport | None = None
+    profile: Profile | None = None
     nbytes: Amount | None = None
     flops: Amount | None = None
     scopes: list[ScopeMap] = field(default_factory=list)

@@ -13,6 +13,7 @@ from kgauge.counters.analysis.verdict import Evidence, judge
 from kgauge.counters.count import count
 from kgauge.counters.metrics.catalog import gpu_with_counters
 from kgauge.counters.metrics.overview import OVERVIEW
+from kgauge.counters.profile import profile
 from kgauge.counters.replay import Replay
 from kgauge.errors import KgaugeError, describe_error
 from kgauge.explain.findings import Amount, EntryFindings, Findings, PointFindings
@@ -44,7 +45,8 @@ def gather(file: str, points: Iterable[BenchmarkPoint], platform: Platform) -> F
         if entry.measurement and "Kernels" not in entry.missing:
             nbytes, flops = (amount.value if amount else None for amount in (entry.nbytes, entry.flops))
             timing = entry.measurement.median_us, platform.info.sm_count, entry.measurement.host_us
-            entry.verdict = judge(Evidence(entry.work, *timing, entry.counters or (), nbytes, flops, findings.roofs))
+            evidence = Evidence(entry.work, *timing, entry.counters or (), nbytes, flops, findings.roofs)
+            entry.verdict = judge(evidence._replace(profiled=entry.profile or ()))
     return findings
 
 
@@ -76,6 +78,8 @@ def _entry(fn: Callable[..., Any], case: Case, platform: Platform) -> EntryFindi
             entry.work = Replay(platform, fn, case.args, case.kwargs, setup=case.setup).survey()
         with _part("Counters", entry.missing):
             _add_counters(entry, fn, case, platform)
+    with _part("Lines and findings", entry.missing):
+        entry.profile = profile(fn, case.args, kwargs=case.kwargs, setup=case.setup)
     with _part("Scopes", entry.missing):
         _add_scopes(entry, fn, case)
     return entry

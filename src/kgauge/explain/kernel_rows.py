@@ -35,7 +35,7 @@ def kernel_rows(work: Sequence[Work], counted: Sequence[CountedKernel], sm: SmLi
     """The longest first. A graph launch has a row for its counters, beside those of its kernels."""
     launches, ranges = defaultdict(list), defaultdict(list)
     for item in work:
-        launches[item._replace(duration_us=0.0, graph_launch=bool(item.graph_launch))].append(item.duration_us)
+        launches[item.shape].append(item.duration_us)
     for kernel in counted:
         ranges[kernel.name, kernel.grid, kernel.block, kernel.shared_bytes].append(kernel)
     rows = [

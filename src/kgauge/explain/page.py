@@ -5,9 +5,12 @@ import itertools
 import jinja2
 
 from kgauge import __version__
+from kgauge.counters.analysis.profiles import stalls_text
+from kgauge.counters.analysis.stalls import REASONS
+from kgauge.counters.analysis.verdict import OUTPUT_IN_L2
 from kgauge.counters.metrics.overview import MEANINGS, OVERVIEW
 from kgauge.cupti.kernel_names import short_name
-from kgauge.explain import charts
+from kgauge.explain import charts, source_view
 from kgauge.explain.findings import Amount, EntryFindings, Findings, PointFindings
 from kgauge.explain.kernel_rows import MAX_ROWS, kernel_rows
 from kgauge.measure.measurement import bandwidth_text, flops_text
@@ -42,6 +45,11 @@ def render_page(findings: Findings) -> str:
         speedup=_speedup,
         rates=_rates,
         roofline_note=_roofline_note,
+        output_in_l2=OUTPUT_IN_L2,
+        leads=source_view.leads(findings),
+        source_view=source_view,
+        stalls_text=stalls_text,
+        reasons=dict(REASONS.values()),
     )
 
 

@@ -22,7 +22,7 @@ def command(
     keyword: Keyword = None,
     platform: PlatformName = None,
 ) -> None:
-    """Write one page that times each benchmark in FILE and says what bounds it."""
+    """Write one page that times each benchmark in FILE and says what bounds it, and at which line."""
     # Matplotlib is slow to import, and `kgauge --help` imports every command.
     from kgauge.explain.gather import gather
     from kgauge.explain.page import render_page

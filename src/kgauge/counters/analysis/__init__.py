@@ -1,1 +1,1 @@
-"""What counters say about a kernel: occupancy, traffic, roofs and its bound."""
+"""What counters and samples say about a kernel: occupancy, roofs, its bound, its lines and its faults."""

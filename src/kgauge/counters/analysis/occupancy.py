@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from kgauge.runtime.cuda.platform import CudaPlatform
+from kgauge.runtime.platform import Platform
 
 _WARP, _SCHEDULERS = 32, 4
 _REGISTER_GRAIN = 256  # a warp's registers come in these steps, from its own scheduler's quarter of the file
@@ -24,7 +25,12 @@ class Occupancy(NamedTuple):
     limit: str  # "warps", "blocks", "registers" or "shared memory"
 
 
-def limits_of(platform: CudaPlatform) -> SmLimits:
+HOPPER = SmLimits(warps=64, blocks=32, registers=65536, shared_bytes=228 << 10, reserved_shared_bytes=1024)
+
+
+def limits_of(platform: Platform) -> SmLimits:
+    if not isinstance(platform, CudaPlatform):
+        return HOPPER  # sim stands for an H100
     return SmLimits(
         platform.attribute("MAX_THREADS_PER_MULTIPROCESSOR") // _WARP,
         platform.attribute("MAX_BLOCKS_PER_MULTIPROCESSOR"),

@@ -4,14 +4,18 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from kgauge.counters.analysis.profiles import KernelProfile
 from kgauge.counters.analysis.roofs import Roofs
+from kgauge.counters.analysis.rules import IDLE, RULE_OF, WORTH_FIXING
 from kgauge.counters.launches import Work
-from kgauge.counters.metrics.overview import COMPUTE, DRAM, MEMORY, OCCUPANCY
+from kgauge.counters.metrics.overview import COMPUTE, DRAM, ISSUE, MEMORY, OCCUPANCY
 from kgauge.counters.results import CountedKernel
+from kgauge.cupti.kernel_names import short_name
 
 TINY_US = 4.0  # about twice what an empty kernel takes, with a cold cache
 NEAR_PEAK = 60.0  # percent; below this on both sides, Nsight Compute too points at latency
 BUSY_SHARE = 0.5
+OUTPUT_IN_L2 = "A cold kernel's output may still be in L2 when the clock stops, so its rate can pass the roof"
 
 
 class Evidence(NamedTuple):
@@ -23,10 +27,11 @@ class Evidence(NamedTuple):
     nbytes: float | None = None
     flops: float | None = None
     roofs: Roofs | None = None
+    profiled: Sequence[KernelProfile] = ()
 
 
 class Verdict(NamedTuple):
-    bound: str  # "memory", "compute", "latency", "launches" or "unknown"
+    bound: str  # "memory", "compute", "latency", "launches", "wasted work", "idle SMs" or "unknown"
     sentence: str
 
 
@@ -34,7 +39,7 @@ def judge(evidence: Evidence) -> Verdict:
     """The first rule that applies."""
     if not evidence.work:
         return Verdict("unknown", "No verdict: the call put no work on the GPU.")
-    for rule in (_launches, _transfers, _counters, _roofs, _few_blocks):
+    for rule in (_launches, _transfers, _finding, _counters, _roofs, _few_blocks):
         if verdict := rule(evidence):
             return verdict
     return Verdict("unknown", "No verdict: there are no counters per kernel, and no rate is known to be near a roof.")
@@ -69,6 +74,21 @@ def _transfers(e: Evidence) -> Verdict | None:
     return _bound_by("memory", f"copies and memsets take {share:.0%} of its GPU time, at {rate:,.0f} GB/s")
 
 
+def _finding(e: Evidence) -> Verdict | None:
+    """A unit that is busy with wasted work is no bound, so this comes before the counters."""
+
+    def saved_us(kernel: KernelProfile) -> float:
+        return (kernel.duration_us or 0) * (1 - 1 / (kernel.findings[0].speedup or 1)) if kernel.findings else 0
+
+    kernel = max(e.profiled, key=saved_us, default=None)
+    if kernel is None or saved_us(kernel) < 0.99 * (1 - 1 / WORTH_FIXING) * _busy_us(e.work):
+        return None
+    first = kernel.findings[0]
+    where = f", in {short_name(kernel.name)}" * (len(e.profiled) > 1)
+    verdict = _bound_by(RULE_OF[first.code].kind, first._heading + where)
+    return verdict._replace(sentence=f"{verdict.sentence} {kernel.summary}".rstrip())
+
+
 def _counters(e: Evidence) -> Verdict | None:
     # A graph's range includes idle time, which would make anything look like latency.
     if not e.counted or any(kernel.kind != "kernel" for kernel in e.counted):
@@ -78,6 +98,8 @@ def _counters(e: Evidence) -> Verdict | None:
         return None
     if max(compute, memory) < NEAR_PEAK:
         why = f"compute is at {compute:.0f}% of its peak and memory at {memory:.0f}%"
+        if (issue := _weighted(e.counted, ISSUE)) >= NEAR_PEAK:  # of the cycles in which an SM has work
+            return _bound_by(IDLE, f"{why}, though the SMs that have work issue in {issue:.0f}% of their cycles")
         return _bound_by("latency", f"{why}, and {_idle_sms(e) or f'occupancy is {occupancy:.0f}%'}")
     if memory >= compute:
         where = "" if math.isnan(dram) else f" (DRAM {dram:.0f}%)"
@@ -101,7 +123,8 @@ def _roofs(e: Evidence) -> Verdict | None:
     rate, roof, scale, unit = rates[bound]
     if 100 * rate / roof < NEAR_PEAK:
         return None
-    return _bound_by(bound, f"it reaches {rate / scale:,.0f} {unit}, {rate / roof:.0%} of this card's measured roof")
+    why = f"it reaches {rate / scale:,.0f} {unit}, {rate / roof:.0%} of this card's measured roof"
+    return _bound_by(bound, f"{why}. {OUTPUT_IN_L2}" if bound == "memory" else why)
 
 
 def _few_blocks(e: Evidence) -> Verdict | None:

@@ -1,19 +1,38 @@
 """Compiles a program with NVRTC, through the cache. Any architecture can be targeted without a driver."""
 
 import contextlib
+import hashlib
 import re
 
 from kgauge.errors import SetupError
+from kgauge.runtime.bounded import BoundedDict
 from kgauge.runtime.compile import toolkit
 from kgauge.runtime.compile.cache import Artifact, cache_key, cached
 from kgauge.runtime.compile.diagnostics import SOURCE_NAME, compile_error
 from kgauge.runtime.compile.nvrtc import nvrtc_version, run_nvrtc
 from kgauge.runtime.compile.program import Program, scan_includes
 
+_origins: BoundedDict[bytes, tuple[Program, str]] = BoundedDict(4096)
+
 
 def compile_cubin(program: Program, arch: str) -> Artifact:
     """Machine code. Its notes hold the kernel's "symbol", its "signature" codes and the cache "key"."""
-    return _compile_cached(program, arch, "CUBIN")
+    artifact = _compile_cached(_with_lines(program), arch, "CUBIN")
+    _origins.put(hashlib.sha256(artifact.code).digest(), (program, arch))
+    return artifact
+
+
+def origin_of(cubin: bytes) -> tuple[str, str] | None:
+    """The source and the PTX of a cubin that `compile_cubin` gave this process, unless a header has changed since."""
+    if (origin := _origins.get(hashlib.sha256(cubin).digest())) is None or compile_cubin(*origin).code != cubin:
+        return None
+    program, arch = origin
+    return program.source, _compile_cached(_with_lines(program), arch, "PTX").code.rstrip(b"\0").decode()
+
+
+def _with_lines(program: Program) -> Program:
+    """Line information changes no instruction, and lets a profile name the user's lines."""
+    return program._replace(options=("-lineinfo", *program.options))
 
 
 def compile_ptx(program: Program, arch: str) -> str:
