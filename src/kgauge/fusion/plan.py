@@ -1,15 +1,14 @@
 """`Plan`: all that was decided about one kernel."""
 
 import functools
+import itertools
+import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from kgauge.display.markup import as_html
 from kgauge.display.table import Table
-from kgauge.fusion.codegen.emit import CodeOptions, emit_program, parameter_layout
-from kgauge.fusion.ir.graph import Graph
-from kgauge.fusion.ir.layout import Layout, simplify
-from kgauge.fusion.schedule import planner
+from kgauge.fusion.codegen.emit import CodeOptions, Part, emit_program, parameter_layout
 from kgauge.fusion.schedule.base import Knobs
 from kgauge.runtime.compile.cubin import compile_ptx
 from kgauge.runtime.device import DeviceInfo
@@ -31,11 +30,18 @@ def _tiling(name: str) -> Any:
 class Plan:
     """How a fused call runs. The `tma_*` numbers are None unless the schedule is "tma"."""
 
-    def __init__(self, graph: Graph, layout: Layout, device: DeviceInfo, options: FuseOptions) -> None:
-        self._shape, self._reason = planner.choose(graph, simplify(layout), device, options.schedule, options.knobs)
-        self._device = device
-        self._program = emit_program(graph, self._shape, options.code)
-        self._head_format, self._tail = parameter_layout(graph, self._shape)
+    def __init__(self, parts: Sequence[Part], reason: str, device: DeviceInfo, options: FuseOptions) -> None:
+        """Several parts must all have the vector kernel, with the same number of threads."""
+        self._shape = parts[0][1]._replace(blocks=sum(shape.blocks for _, shape in parts))
+        self._reason, self._device, self._program = reason, device, emit_program(parts, options.code)
+        layouts = [parameter_layout(*part) for part in parts]
+        self._head_format, self._tail = layouts[0]
+        self._part_tails: list[bytes] = []  # each follows its part's values in a launch
+        if len(parts) > 1:
+            self._head_format = "".join(f"{head}{len(tail)}s" for head, tail in layouts)
+            self._part_tails = [tail for _, tail in layouts]
+            first_blocks = itertools.accumulate((shape.blocks for _, shape in parts[:-1]), initial=0)
+            self._tail = struct.pack(f"<{len(parts)}I{len(parts) % 2 * 4}x", *first_blocks)
         pdl = options.pdl and device.compute_capability >= 90
         self._config = LaunchConfig((self._shape.blocks, 1, 1), self._shape.block, self._shape.shared_bytes, None, pdl)
         self._others: Sequence[Plan] = ()
@@ -90,7 +96,7 @@ class Plan:
 
     @property
     def kernels(self) -> tuple["Plan", ...]:
-        """This plan, then one for each further shape among the outputs."""
+        """This plan, then that of each further kernel."""
         return (self, *self._others)
 
     def _repr_html_(self) -> str:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 import struct
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,13 +10,15 @@ from typing import NamedTuple
 
 from kgauge.errors import FuseError
 from kgauge.fusion.codegen.lowering import c_type, lower
-from kgauge.fusion.ir.graph import Graph
+from kgauge.fusion.ir.graph import Graph, Line
 from kgauge.fusion.schedule.base import Divisor, KernelShape, round_up
+from kgauge.runtime.compile.diagnostics import SOURCE_NAME
 from kgauge.runtime.compile.program import Program
 from kgauge.runtime.tma import TENSOR_MAP_BYTES
 
 MAX_PARAMETER_BYTES = 4096
 SCALAR_BYTES = 8
+_OWN_LINES = "#line"  # stands for the directive that goes back to the generated text's own lines
 
 
 class CodeOptions(NamedTuple):
@@ -32,61 +35,98 @@ class _Variant(NamedTuple):
     index_bytes: int
     constants: tuple[tuple[str, int], ...]
     tiling: tuple[tuple[str, bool], ...]  # each field's name, and whether it is a divisor
-    itemsizes: tuple[int, ...]
-    accesses: tuple[str, ...]
+    operands: tuple[tuple[int, str, str, int, bool], ...]  # itemsize, access, source, a mask of its indexes, wraps
     staged: tuple[int, ...]
     map_count: int
 
 
-def emit_program(graph: Graph, shape: KernelShape, options: CodeOptions) -> Program:
+Part = tuple[Graph, KernelShape]
+
+
+def emit_program(parts: Sequence[Part], options: CodeOptions, items: int = 0) -> Program:
+    """Several parts run side by side, each in blocks of its own. With `items`, one part runs on that many arrays."""
+    return _program(tuple((graph, _variant(shape)) for graph, shape in parts), options, items)
+
+
+def _variant(shape: KernelShape) -> _Variant:
     layout = shape.layout
-    counts = {"INPUTS": len(layout.inputs), "OUTPUTS": len(layout.outputs), "RANK": len(layout.shape)}
-    variant = _Variant(
+    counts = {"INPUTS": layout.inputs, "OUTPUTS": layout.outputs, "INDEXES": layout.indexes, "RANK": layout.shape}
+    constants = {name: len(group) for name, group in counts.items()} | {"VECTOR": shape.vector_width, **shape.constants}
+    return _Variant(
         shape.schedule,
         shape.kernel_file,
         layout.index_bytes,
-        tuple({**counts, "VECTOR": shape.vector_width, **shape.constants}.items()),
+        tuple(constants.items()),
         tuple((name, isinstance(value, Divisor)) for name, value in shape.tiling.items()),
-        tuple(operand.dtype.itemsize for operand in layout.operands),
-        tuple(layout.access(index).name for index in range(len(layout.operands))),
+        tuple(
+            (x.dtype.itemsize, layout.access(k).name, x.source.upper(), sum(1 << j for j, _ in x.gathers), x.wraps)
+            for k, x in enumerate(layout.addressed)
+        ),
         shape.staged,
         len(shape.tensor_maps),
     )
-    return _program(graph, variant, options)
 
 
 @functools.lru_cache(maxsize=256)
-def _program(graph: Graph, variant: _Variant, options: CodeOptions) -> Program:
-    name = f"{options.name}_{variant.schedule}"
+def _program(parts: tuple[tuple[Graph, _Variant], ...], options: CodeOptions, items: int) -> Program:
+    first = parts[0][1]
+    name = f"{options.name}_{'foreach' if items else first.schedule}"
+    lines = [*["#define KG_FUSE_SCOPES"] * options.scopes, "#include <kgauge/pointwise/prelude.cuh>", ""]
+    lines.append(f"#define KG_MAPS {first.map_count}")
+    if items:
+        lines += (
+            f"#define FOREACH {name}",
+            f"constexpr int ITEMS = {items};",
+            *_part(*parts[0], options),
+            _kernel_text("foreach.cu"),
+        )
+    elif len(parts) == 1:
+        lines += f"#define KERNEL {name}", *_part(*parts[0], options)
+    else:
+        for k, part in enumerate(parts):
+            lines += f"namespace part{k} {{", *_part(*part, options), "}", ""
+        members = "".join(f"part{k}::Params p{k}; " for k in range(len(parts)))
+        lines += [
+            f"struct Parts {{ {members}unsigned starts[{len(parts)}]; }};",
+            f'extern "C" __global__ void __launch_bounds__(part0::THREADS) {name}(const __grid_constant__ Parts a) {{',
+            *(
+                f"  if (blockIdx.x >= a.starts[{k}]) return part{k}::run(a.p{k}, blockIdx.x - a.starts[{k}]);"
+                for k in reversed(range(len(parts)))
+            ),
+            "}",
+        ]
+    numbered = enumerate("\n".join(lines).split("\n"), 2)
+    source = "\n".join(f'#line {after} "{SOURCE_NAME}"' if line == _OWN_LINES else line for after, line in numbered)
+    # Eager rounds a product before it adds, so the compiler must not contract the two. --minimal only saves time.
+    return Program(source, name, options=("--fmad=false", "--minimal"), describe=False)
+
+
+def _part(graph: Graph, variant: _Variant, options: CodeOptions) -> list[str]:
     scalars = [f"alignas(8) {c_type(dtype)} s{index};" for index, dtype in enumerate(graph.sources("scalar"))]
     tiling = [f"{'Divisor' if divides else 'Index'} {field};" for field, divides in variant.tiling]
-    operands = range(len(variant.itemsizes))
-    staged_sizes = [size * (k in variant.staged) for k, size in enumerate(variant.itemsizes)]
-    lines = [
-        *(["#define KG_FUSE_SCOPES"] if options.scopes else []),
-        "#include <kgauge/pointwise/prelude.cuh>",
-        "",
-        f"#define KERNEL {name}",
-        f"#define KG_MAPS {variant.map_count}",
+    itemsizes, accesses, sources, masks, wraps = zip(*variant.operands, strict=True)
+    staged_sizes = [size * (k in variant.staged) for k, size in enumerate(itemsizes)]
+    return [
         f"typedef {'int' if variant.index_bytes == 4 else 'long long'} Index;",
         "typedef DivisorOf<Index> Divisor;",
         f"constexpr int {', '.join(f'{constant} = {value}' for constant, value in variant.constants)};",
         f"struct Scalars {{ {' '.join(scalars) or 'u64 unused;'} }};",
         f"struct Tiling {{ {' '.join(tiling) or 'Index unused;'} }};",
-        _lookup("int", "itemsize", variant.itemsizes),
-        _lookup("Access", "access_of", variant.accesses),
+        _lookup("int", "itemsize", itemsizes),
+        _lookup("Access", "access_of", accesses),
+        _lookup("Source", "source_of", sources),
+        _lookup("u64", "indexes_of", masks),
+        _lookup("bool", "wraps", list(map(int, wraps))),
         "// Each operand's place among those staged in shared memory, and the bytes per element staged before it.",
-        _lookup("int", "slot", [variant.staged.index(k) if k in variant.staged else -1 for k in operands]),
+        _lookup("int", "slot", [variant.staged.index(k) if k in variant.staged else -1 for k in range(len(itemsizes))]),
         _lookup("int", "bytes_before", [0, *itertools.accumulate(staged_sizes)]),
         "",
-        *_compute_function(graph, options),
+        *_compute_function(graph, [k for k, access in enumerate(accesses) if access == "UNIFORM"], options),
         "",
         "#include <kgauge/pointwise/access.cuh>",
         "",
         _kernel_text(variant.kernel_file),
     ]
-    # Eager rounds a product before it adds, so the compiler must not contract the two. --minimal only saves time.
-    return Program("\n".join(lines), name, options=("--fmad=false", "--minimal"), describe=False)
 
 
 @functools.cache
@@ -99,19 +139,28 @@ def _lookup(result: str, name: str, values: Sequence[object]) -> str:
     return f"KG_INLINE constexpr {result} {name}(int k) {{ return {cases}{values[-1]}; }}"
 
 
-def _compute_function(graph: Graph, options: CodeOptions) -> list[str]:
-    lowered = lower(graph, eager_rounding=options.eager_rounding)
+def _compute_function(graph: Graph, uniform: Sequence[int], options: CodeOptions) -> list[str]:
+    lowered = lower(graph, uniform, eager_rounding=options.eager_rounding)
     return [
         f"constexpr int OPERATIONS = {len(lowered.statements)};",
         "KG_INLINE void compute(Pack* packs, const Scalars& scalars) {",
         *(f"  {c_type(graph.nodes[node].dtype)} out{k}[VECTOR];" for k, node in enumerate(graph.outputs)),
         "  KG_UNROLL for (int lane = 0; lane < VECTOR; ++lane) {",
-        *(f"    {statement}" for statement in lowered.statements),
+        *(f"{_directive(line)}\n    {statement}" for statement, line in lowered.statements),
+        _OWN_LINES,
         *(f"    out{k}[lane] = {result};" for k, result in enumerate(lowered.results)),
         "  }",
         *(f"  {form}::put(packs[INPUTS + {k}], out{k});" for k, form in enumerate(lowered.formats)),
         "}",
     ]
+
+
+def _directive(line: Line | None) -> str:
+    """It leads a profiler from the machine code to the user's Python line."""
+    if line is None:
+        return _OWN_LINES
+    path = re.sub(r'["\\\x00-\x1f\ud800-\udfff]', "_", line[0])
+    return f'#line {max(line[1], 1)} "{path}"'
 
 
 def parameter_layout(graph: Graph, shape: KernelShape) -> tuple[str, bytes]:
@@ -120,17 +169,23 @@ def parameter_layout(graph: Graph, shape: KernelShape) -> tuple[str, bytes]:
     The format takes each tensor map, then each pointer, then the packed scalars if there are any.
     """
     layout, scalar_bytes = shape.layout, SCALAR_BYTES * len(graph.sources("scalar"))
-    head = f"{TENSOR_MAP_BYTES}s" * len(shape.tensor_maps) + "Q" * len(layout.operands)
+    head = f"{TENSOR_MAP_BYTES}s" * len(shape.tensor_maps) + "Q" * len(layout.addressed)
     head += f"{scalar_bytes}s" if scalar_bytes else f"{SCALAR_BYTES}x"
     size = layout.index_bytes
-    fields = [layout.count, *map(Divisor, layout.shape), *(s for x in layout.operands for s in x.strides)]
-    numbers = [number for field in (*fields, *shape.tiling.values()) for number in _expand(field, 8 * size)]
-    tail = b"".join((number % (1 << 8 * size)).to_bytes(size, "little") for number in [*numbers, 0])
+    gathers = [
+        n
+        for j, index in enumerate(layout.indexes)
+        for n in (index.limit, *(dict(x.gathers).get(j, 0) for x in layout.inputs))
+    ]
+    fields = [layout.count, *map(Divisor, layout.shape), *(s for x in layout.addressed for s in x.strides)]
+    fields += *(gathers or [0]), *(shape.tiling.values() or [0])
+    numbers = [number for field in fields for number in _expand(field, 8 * size)]
+    tail = b"".join((number % (1 << 8 * size)).to_bytes(size, "little") for number in numbers)
     head_bytes = struct.calcsize("<" + head)
-    total = round_up(head_bytes + len(tail), 64)  # a tensor map's alignment
-    if total > MAX_PARAMETER_BYTES:
+    total = round_up(head_bytes + len(tail), 64 if shape.tensor_maps else 8)
+    if total > MAX_PARAMETER_BYTES or len(layout.indexes) > 64:
         raise FuseError(
-            f"Cannot fuse {len(layout.operands)} arrays and {scalar_bytes // SCALAR_BYTES} scalars: a kernel's "
+            f"Cannot fuse {len(layout.addressed)} arrays and {scalar_bytes // SCALAR_BYTES} scalars: a kernel's "
             f"parameters are limited to {MAX_PARAMETER_BYTES} bytes. Split the function."
         )
     return head, tail.ljust(total - head_bytes, b"\0")

@@ -1,10 +1,11 @@
 """Turns a graph into the C++ for one element, and decides where narrow floats are rounded."""
 
 import math
+from collections.abc import Collection
 from typing import NamedTuple
 
 from kgauge.errors import FuseError
-from kgauge.fusion.ir.graph import CastRule, Graph, Node, compute_dtype, is_narrow
+from kgauge.fusion.ir.graph import PACKING, CastRule, Graph, Line, Node, compute_dtype, is_narrow
 from kgauge.fusion.ir.operators import OPERATORS, Kind
 from kgauge.runtime import dtypes
 from kgauge.runtime.dtypes import DType
@@ -14,7 +15,7 @@ _FORMATS = {dtypes.FLOAT16: "Half", dtypes.BFLOAT16: "Bfloat", dtypes.FLOAT8_E4M
 
 
 class Lowered(NamedTuple):
-    statements: list[str]  # they read `packs`, `lane` and `scalars`
+    statements: list[tuple[str, Line | None]]  # they read `packs`, `lane` and `scalars`
     results: list[str]  # for each output, a value that its format has yet to round
     formats: list[str]
 
@@ -28,23 +29,28 @@ def c_type(dtype: DType) -> str:
     return ("signed " if dtype.kind == "i" else "unsigned ") + _INTEGER_TYPES[dtype.itemsize]
 
 
-def lower(graph: Graph, *, eager_rounding: bool) -> Lowered:
-    """A node is computed exactly, as eager would, or relaxed: unrounded and with fast approximations; or both."""
+def lower(graph: Graph, uniform: Collection[int], *, eager_rounding: bool) -> Lowered:
+    """A node is computed exactly, as eager would, or relaxed: unrounded and with fast approximations; or both.
+
+    The `uniform` inputs have one value for all lanes.
+    """
     wanted: list[set[bool]] = [set() for _ in graph.nodes]
     for index in graph.outputs:
         wanted[index].add(eager_rounding)
+    lines = list(graph.lines)
     for index in reversed(range(len(graph.nodes))):
         for arg in graph.nodes[index].args:
+            lines[arg] = graph.lines[arg] or lines[index]  # the wait for a load belongs to the line that first uses it
             wanted[arg] |= {exact or _needs_exact_operands(graph.nodes[index]) for exact in wanted[index]}
 
-    statements: list[str] = []
+    statements: list[tuple[str, Line | None]] = []
     names: dict[tuple[str, str], str] = {}
 
-    def named(dtype: DType, expression: str) -> str:
-        key = c_type(dtype), expression
+    def named(index: int, expression: str) -> str:
+        key = c_type(graph.nodes[index].dtype), expression
         if key not in names:
             names[key] = f"v{len(names)}"
-            statements.append(f"const {key[0]} {names[key]} = {expression};")
+            statements.append((f"const {key[0]} {names[key]} = {expression};", lines[index]))
         return names[key]
 
     values: dict[tuple[int, bool], str] = {}
@@ -53,9 +59,11 @@ def lower(graph: Graph, *, eager_rounding: bool) -> Lowered:
     for index, node in enumerate(graph.nodes):
         for exact in sorted(wanted[index]):
             operands = [values[arg, exact or _needs_exact_operands(node)] for arg in node.args]
-            value = unrounded[index, exact] = named(node.dtype, _expression(graph, node, operands, exact))
+            if node.op == "bitcast":  # it rounds its operand itself
+                operands = [unrounded[node.args[0], exact or _needs_exact_operands(node)]]
+            value = unrounded[index, exact] = named(index, _expression(graph, node, operands, exact, uniform))
             if index in read and _rounds(node, exact):
-                value = named(node.dtype, f"{_format(node)}::round({value})")
+                value = named(index, f"{_format(node)}::round({value})")
             values[index, exact] = value
     results = [unrounded[index, eager_rounding] for index in graph.outputs]
     return Lowered(statements, results, [_format(graph.nodes[index]) for index in graph.outputs])
@@ -63,12 +71,12 @@ def lower(graph: Graph, *, eager_rounding: bool) -> Lowered:
 
 def _needs_exact_operands(node: Node) -> bool:
     if node.op not in OPERATORS:
-        return True
+        return node.op != "bitcast" or node.value != PACKING
     return OPERATORS[node.op].kind in (Kind.STEP, Kind.TEST) or node.dtype.bits == 8
 
 
 def _rounds(node: Node, exact: bool) -> bool:
-    if not is_narrow(node.dtype) or node.op == "input":
+    if not is_narrow(node.dtype) or node.op in ("input", "bitcast", "constant"):
         return False
     return node.op == "cast" or ((exact or node.dtype.bits == 8) and OPERATORS[node.op].kind is not Kind.SELECT)
 
@@ -82,14 +90,16 @@ def _format(node: Node) -> str:
     return f"kg::{_FORMATS[node.dtype]}<{str(saturates).lower()}>"
 
 
-def _expression(graph: Graph, node: Node, operands: list[str], exact: bool) -> str:
+def _expression(graph: Graph, node: Node, operands: list[str], exact: bool, uniform: Collection[int]) -> str:
     if node.op == "input":
-        return f"{_format(node)}::get(packs[{node.value}], lane)"
+        return f"{_format(node)}::get(packs[{node.value}], {0 if node.value in uniform else 'lane'})"
     if node.op == "scalar":
         return f"scalars.s{node.value}"
     if node.op == "constant":
         return _literal(node)
     operand_dtype = graph.nodes[node.args[-1]].dtype
+    if node.op == "bitcast":
+        return f"kg::reinterpret<{_format(node)}, {_format(graph.nodes[node.args[0]])}>({operands[0]})"
     if node.op == "cast":
         direct = operand_dtype == dtypes.FLOAT64 and isinstance(node.value, CastRule) and node.value.direct
         return f"kg::to_odd_float({operands[0]})" if direct else f"({c_type(node.dtype)}){operands[0]}"

@@ -3,13 +3,14 @@
 import operator
 from typing import Any
 
-from kgauge.fusion.frontends.frontend import Expr, Refusal, Wide
+from kgauge.fusion.frontends.expressions import Expr, Wide
+from kgauge.fusion.frontends.frontend import Refusal
 
 
 def clamp(x: Any, low: Any, high: Any) -> Expr:
     if low is None:
-        return Expr("positive", x) if high is None else Expr("clamp_max", x, high)
-    return Expr("clamp_min", x, low) if high is None else Expr("clamp", x, low, high)
+        return Expr("positive", x) if high is None else Expr("minimum", x, high)
+    return Expr("maximum", x, low) if high is None else Expr("clamp", x, low, high)
 
 
 def round_to_decimals(x: Any, decimals: int) -> Expr:

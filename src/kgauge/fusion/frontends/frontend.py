@@ -1,7 +1,6 @@
 """The seam between `fuse` and one array library: how it spells operations."""
 
 import abc
-import contextlib
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +8,7 @@ from kgauge.fusion.frontends.symbols import is_number
 from kgauge.fusion.ir.graph import CastRule
 from kgauge.fusion.ir.views import axis_order
 from kgauge.runtime.arrays.libraries import ArrayLibrary
-from kgauge.runtime.arrays.view import dense_strides
+from kgauge.runtime.arrays.view import ArrayView, dense_strides
 from kgauge.runtime.dtypes import DType
 
 
@@ -22,23 +21,6 @@ class Refusal(BaseException):
     def __init__(self, what: str, cure: str = "Do it outside the fused function.") -> None:
         super().__init__(what)
         self.cure = cure
-
-
-class Expr:
-    """What a library's function means: an operator on traced arrays, numbers and further expressions.
-
-    Inner expressions are not rounded, as inside one eager kernel. `op` may also be "cast" or "full".
-    """
-
-    def __init__(self, op: str, *operands: Any) -> None:
-        self.op = op
-        self.operands = operands
-
-
-class Wide(NamedTuple):
-    """A number that the library does not round to a 16-bit operand's dtype."""
-
-    number: Any
 
 
 class Spec(NamedTuple):
@@ -57,7 +39,7 @@ class Spec(NamedTuple):
 
 class Frontend(abc.ABC):
     library: ArrayLibrary
-    traced_type: Callable[..., Any]  # its subclass of Traced
+    tracer: Callable[..., Any]  # its subclass of Tracer
 
     @abc.abstractmethod
     def sample(self, spec: Spec, device: int) -> Any:
@@ -72,10 +54,6 @@ class Frontend(abc.ABC):
         """What a function gave for samples."""
         view = self.library.view(result)
         return Spec(view.dtype, view.shape, view.strides)
-
-    def tracing(self) -> contextlib.AbstractContextManager[Any]:
-        """Surrounds the run of the user's function."""
-        return contextlib.nullcontext()
 
     def mode(self) -> Hashable:
         """Any global state that changes what the library's functions give."""
@@ -105,6 +83,10 @@ class Frontend(abc.ABC):
 
     @abc.abstractmethod
     def pointer_of(self, array: Any) -> int: ...
+
+    def strided(self, array: Any, view: ArrayView) -> Any:
+        """A view of `array`, whose pointer is an offset in bytes. Only a library that is called between kernels has it."""
+        raise NotImplementedError
 
     def allocator(self, spec: Spec, device: int) -> Callable[[], Any]:
         return lambda: self.library.allocate(spec.shape, spec.strides, spec.dtype, device)

@@ -1,5 +1,6 @@
 """Asks the arrays' own library for a result's dtype and layout, by running the operation on miniatures."""
 
+import dataclasses
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -7,9 +8,15 @@ from kgauge.fusion.frontends.frontend import Frontend, Spec
 from kgauge.fusion.frontends.symbols import value_of
 from kgauge.fusion.frontends.traced import Traced
 from kgauge.fusion.ir.views import axis_order
+from kgauge.runtime.arrays.nested import mapped
 from kgauge.runtime.bounded import BoundedDict
 
 _answers: BoundedDict[Hashable, Spec] = BoundedDict(4096)
+
+
+@dataclasses.dataclass
+class _Tiny:
+    spec: Spec
 
 
 def miniature(spec: Spec) -> Spec:
@@ -30,12 +37,9 @@ def ask(
     frontend: Frontend, device: int, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Spec:
     """What `function` gives for miniatures of the traced arrays. The library's own errors come through."""
-    values = [miniature(x._spec) if isinstance(x, Traced) else value_of(x) for x in (*args, *kwargs.values())]
-    key = (frontend, frontend.mode(), device, function, tuple(kwargs), repr(values))
+    values = mapped((args, kwargs), lambda x: _Tiny(miniature(x._spec)) if isinstance(x, Traced) else value_of(x))
+    key = (frontend, frontend.mode(), device, function, repr(values))
     if (known := _answers.get(key)) is not None:
         return known
-    samples = [frontend.sample(x, device) if isinstance(x, Spec) else x for x in values]
-    result = frontend.run_on_samples(
-        function, samples[: len(args)], dict(zip(kwargs, samples[len(args) :], strict=True)), device
-    )
-    return _answers.put(key, frontend.describe(result))
+    args, kwargs = mapped(values, lambda x: frontend.sample(x.spec, device) if isinstance(x, _Tiny) else x)
+    return _answers.put(key, frontend.describe(frontend.run_on_samples(function, args, kwargs, device)))

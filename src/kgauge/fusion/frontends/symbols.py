@@ -8,6 +8,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from kgauge.runtime.arrays.nested import mapped
+
 _NUMBERS = (int, float, np.generic)  # np.generic also covers the scalars of ml_dtypes
 
 
@@ -19,29 +21,42 @@ class NeedsValue(BaseException):
 
 
 class Symbol:
-    __slots__ = ("evaluate", "key", "value")
+    __slots__ = ("evaluate", "key", "tags", "value")
 
-    def __init__(self, key: Hashable, value: Any, evaluate: Callable[[Sequence[Any]], Any]) -> None:
+    def __init__(self, key: Hashable, value: Any, evaluate: Callable[[Sequence[Any]], Any], tags: "Tags") -> None:
         self.key = key  # equal for equal expressions
         self.value = value  # in the call being traced
         self.evaluate = evaluate  # takes a call's arguments
+        self.tags = tags
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:  # so that isinstance(alpha, float) holds
         return type(self.value)
 
     @classmethod
-    def __torch_function__(cls, *_: Any, **__: Any) -> Any:  # lets it through torch's argument parser
-        return NotImplemented
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = mapped((args, kwargs or {}), lambda x: x.tag() if type(x) is Symbol else x, keep_types=True)
+        return function(*args, **kwargs)
+
+    def tag(self) -> int | float:
+        """A number of the same type that stands for this one inside torch, and is recognised when it comes out."""
+        serial = len(self.tags)
+        tag = 1_000_003 + 101 * serial if type(self.value) is int else 0.318_309_886 + 1.414_213_562e-5 * serial
+        self.tags[tag] = self
+        return tag
 
     def _needs_value(self, *_: Any, **__: Any) -> NoReturn:
         raise NeedsValue
 
     __bool__ = __float__ = __int__ = __index__ = __round__ = __trunc__ = __array__ = __hash__ = _needs_value
+    __repr__ = __format__ = _needs_value
 
 
-def argument(position: int, value: Any) -> Symbol:
-    return Symbol(position, value, operator.itemgetter(position))
+Tags = dict[int | float, Symbol]
+
+
+def argument(position: int, value: Any, tags: Tags) -> Symbol:
+    return Symbol(position, value, operator.itemgetter(position), tags)
 
 
 def is_number(value: Any) -> bool:
@@ -60,11 +75,12 @@ def derive(function: Callable[..., Any], *operands: Any) -> Any:
         return value
     key = (function, *(x.key if type(x) is Symbol else repr(x) for x in operands))
     getters = [x.evaluate if type(x) is Symbol else (lambda _, x=x: x) for x in operands]
+    tags = next(x.tags for x in operands if type(x) is Symbol)
     if len(getters) == 1:
         (only,) = getters
-        return Symbol(key, value, lambda args: function(only(args)))
+        return Symbol(key, value, lambda args: function(only(args)), tags)
     first, second = getters
-    return Symbol(key, value, lambda args: function(first(args), second(args)))
+    return Symbol(key, value, lambda args: function(first(args), second(args)), tags)
 
 
 def _binary(function: Callable[[Any, Any], Any], reflected: bool) -> Callable[[Symbol, Any], Any]:

@@ -1,210 +1,236 @@
-"""Builds the graph as a function's operations arrive from a frontend."""
+"""Builds the tensor IR as a function's operations arrive from a frontend."""
 
-import ctypes
+import abc
+import contextlib
+import itertools
 import math
-import operator
-import weakref
+import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from pathlib import Path
+from types import FrameType
+from typing import Any
 
-from kgauge.fusion.frontends.frontend import Expr, Frontend, Refusal, Spec, Wide
+from kgauge.fusion.frontends.expressions import Elements, Expr, checked_dtype, converted
+from kgauge.fusion.frontends.frontend import Frontend, Refusal, Spec
 from kgauge.fusion.frontends.miniatures import ask
-from kgauge.fusion.frontends.symbols import Symbol, is_number, value_of
-from kgauge.fusion.frontends.traced import Traced
-from kgauge.fusion.ir import views
-from kgauge.fusion.ir.graph import GraphBuilder, Node, compute_dtype, is_narrow
-from kgauge.fusion.ir.operators import OPERATORS, Kind
-from kgauge.fusion.ir.views import View
+from kgauge.fusion.frontends.symbols import Symbol, Tags, is_number, value_of
+from kgauge.fusion.frontends.traced import Storage, Traced
+from kgauge.fusion.ir import overlap, views
+from kgauge.fusion.ir.graph import Line, constant_value
+from kgauge.fusion.ir.tensors import IndexRule, Ref, Region, TensorGraph, TensorNode, span
 from kgauge.runtime import dtypes
-from kgauge.runtime.arrays.libraries import library_of
-from kgauge.runtime.arrays.view import dense_strides
+from kgauge.runtime.arrays.nested import leaves
+from kgauge.runtime.arrays.view import ArrayView, dense_strides
 from kgauge.runtime.dtypes import DType
 
 MAX_OPERATIONS = 10_000
 CLOSED_OVER = "an array that is not an argument", "Pass it as an argument, so that each call reads it afresh."
 
-_COMPARISONS = {
-    "equal": operator.eq,
-    "not_equal": operator.ne,
-    "less": operator.lt,
-    "less_equal": operator.le,
-    "greater": operator.gt,
-    "greater_equal": operator.ge,
-}
+_OWN_CODE = (str(Path(__file__).parents[2]), "<eval_with_key>")
+_LIBRARIES = {"torch", "numpy", "cupy", "contextlib"}
 
 
-class Leaf(NamedTuple):
-    """What an "input" node reads."""
+class Constant:
+    """The getter of a scalar that is the same in every call."""
 
-    argument: int
-    view: View
+    def __init__(self, value: int | float) -> None:
+        self.value = value
+
+    def __call__(self, args: Sequence[Any]) -> int | float:
+        return self.value
 
 
-class Tracer:
-    def __init__(self, frontend: Frontend, device: int, *, constants_vary: bool) -> None:
-        self.frontend = frontend
-        self._stand_in: Callable[..., Traced] = frontend.traced_type
-        self.device = device
+def is_users(frame: FrameType) -> bool:
+    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    return not frame.f_code.co_filename.startswith(_OWN_CODE) and package not in _LIBRARIES
+
+
+class Tracer(abc.ABC):
+    traced_type = Traced
+
+    def __init__(self, frontend: Frontend, device: int, arguments: int, *, constants_vary: bool) -> None:
+        self.frontend, self.device, self.arguments = frontend, device, arguments
         self.constants_vary = constants_vary  # numbers from here on become parameters, so that no change recompiles
-        self.builder = GraphBuilder()
-        self.leaves: list[Leaf] = []
+        self.graph = TensorGraph()
         self.scalars: list[Callable[[Sequence[Any]], Any]] = []  # each takes a call's arguments
-        self.literal_arrays: list[weakref.ref[Any]] = []
-        self._sources: dict[Hashable, int] = {}
-        self._operations = 0
+        self.storages: list[Storage] = []
+        self.tags: Tags = {}
+        self.log: list[Any] = []  # equal for two traces that did the same
+        self.line: Line | None = None
+        self.streams = 0  # of random bits. Their seed follows the arguments
+        self.uses_shapes = False  # if not, the same would be done to arrays of any other common shape
+        self._scalar_numbers: dict[Hashable, int] = {}
 
-    def input(self, argument: int, spec: Spec) -> Traced:
-        node = self._leaf(Leaf(argument, views.whole(spec.shape)), checked_dtype(spec.dtype))
-        return self._stand_in(self, node, spec, shares_memory=True)
+    @abc.abstractmethod
+    def stand_in(self, position: int, argument: Any, view: ArrayView | None) -> Any:
+        """What the function gets for an array. One without a view is a number in the host's memory."""
 
-    def apply(
-        self, meaning: Expr, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> Traced:
-        """Record a call of the library's `function`. The library gives its dtype and layout; `meaning` its values."""
-        self._operations += 1
-        if self._operations > MAX_OPERATIONS:
+    @abc.abstractmethod
+    def unwrap(self, value: Any) -> Traced | None:
+        """The array behind a result of the function."""
+
+    def running(self) -> contextlib.AbstractContextManager[Any]:
+        """Surrounds the run of the user's function."""
+        return contextlib.nullcontext()
+
+    def gradients(self, outputs: Sequence[Any]) -> Any:
+        """The way back from these stand-ins to the arguments; None if they need no gradient."""
+        return None
+
+    def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """No frame outside this one is the user's."""
+        return function(*args, **kwargs)
+
+    def note(self, operation: Any, operands: Any) -> None:
+        """Count an operation, find its line, and log it."""
+        if len(self.log) >= MAX_OPERATIONS:
             raise Refusal(f"more than {MAX_OPERATIONS:,} operations", "Split the function.")
+        frame: FrameType | None = sys._getframe(1)
+        while frame and frame.f_code is not Tracer.call.__code__ and not is_users(frame):
+            frame = frame.f_back
+        self.line = (frame.f_code.co_filename, frame.f_lineno) if frame and is_users(frame) else None
+        self.log.append((operation, [self.logged(x) for _, x in leaves(operands)]))
+
+    def logged(self, value: Any) -> Any:
+        if isinstance(value, Traced):
+            if value._trace is not self:
+                raise Refusal(*CLOSED_OVER)
+            return value._storage.serial, value._spec, value._offset
+        return (float(value_of(value)).hex(),) if is_number(value) else value
+
+    def holding(self, ref: Ref, spec: Spec, argument: int | None = None) -> Traced:
+        """An array of its own. The node of `ref` must have the layout of `spec`."""
+        self.storages.append(storage := Storage(len(self.storages), ref.node, spec, argument))
+        return self.traced_type(self, storage, spec)
+
+    def input(self, position: int, view: ArrayView | Spec) -> Traced:
+        spec = Spec(checked_dtype(view.dtype), view.shape, view.strides)
+        return self.holding(self.graph.add(TensorNode("input", *spec, value=position)), spec, position)
+
+    def view(self, x: Traced, spec: Spec, offset: int) -> Traced:
+        self.uses_shapes |= (spec[1:], offset) != (x._spec[1:], x._offset)
+        return self.traced_type(self, x._storage, spec, offset)
+
+    def read(self, x: Traced) -> Ref:
+        """What `x` holds now."""
+        (dtype, shape, strides), node = x._spec, self.graph.nodes[x._storage.node]
+        ref = Ref(x._storage.node, shape, strides, x._offset)
+        if (
+            node.op == "assemble"
+            and node.args
+            and (node.value[-1], node.args[-1].shape) == ((strides, x._offset), shape)
+        ):
+            ref = node.args[-1]
+        return ref if node.dtype == dtype else Elements(self, x._spec.dense()).node("bitcast", dtype, ref)
+
+    def write(self, x: Traced, value: Traced) -> None:
+        """`value` is broadcast and cast."""
+        storage, (dtype, shape, strides) = x._storage, x._spec
+        if views.broadcast_shapes([value._spec.shape, shape]) != shape:
+            raise Refusal(f"a write of the shape {value._spec.shape} into {shape}", "The shapes must broadcast.")
+        if any(overlap.may_overlap_itself(ArrayView(0, *spec[1:], dtype, 0)) for spec in (x._spec, storage.spec)):
+            raise Refusal("a write into an array whose elements share memory", "Write into a copy.")
+        source = Elements(self, value._spec.dense()).cast(self.read(value), dtype).broadcast(shape)
+        if dtype != storage.spec.dtype:
+            source = Elements(self, x._spec.dense()).node("bitcast", storage.spec.dtype, source)
+        storage.writes += 1
+        if not math.prod(shape):
+            return
+        region, old = Region(strides, x._offset), self.graph.nodes[storage.node]
+        if math.prod(shape) == math.prod(storage.spec.shape):
+            before: list[tuple[Ref, Region]] = []
+        elif old.op == "assemble":
+            before = [
+                (arg, at) for arg, at in zip(old.args, old.value, strict=True) if (arg.shape, at) != (shape, region)
+            ]
+        else:
+            before = [(Ref(storage.node, *storage.spec[1:]), Region(storage.spec.strides, 0))]
+        args, regions = zip(*before, (source, region), strict=True)
+        storage.node = self.graph.add(TensorNode("assemble", *storage.spec, args, regions), self.line).node
+
+    def empty(self, spec: Spec) -> Traced:
+        size = len(span(spec.shape, spec.strides))
+        whole = spec if size == math.prod(spec.shape) else Spec(spec.dtype, (size,), (1,))
+        checked_dtype(spec.dtype)
+        return self.view(self.holding(self.graph.add(TensorNode("assemble", *whole, value=())), whole), spec, 0)
+
+    def compute(self, meaning: Expr, spec: Spec) -> Traced:
+        elements = Elements(self, spec)
+        ref = elements.cast(elements.build(meaning, checked_dtype(spec.dtype), spec.dtype), spec.dtype)
+        node = self.graph.nodes[ref.node]
+        is_own = ref == (ref.node, *spec[1:], 0) and (node.shape, node.strides) == spec[1:]
+        return self.holding(ref if is_own else elements.node("copy", spec.dtype, ref), spec)
+
+    def result_of(
+        self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], *, copies: bool = False
+    ) -> Spec:
+        """The dtype and the layout that the library's elementwise `function` gives."""
         arrays = [x for x in (*args, *kwargs.values()) if isinstance(x, Traced)]
-        if any(x._trace is not self for x in arrays):
-            raise Refusal(*CLOSED_OVER)
         shape = views.broadcast_shapes([x._spec.shape for x in arrays])
         answer = ask(self.frontend, self.device, function, args, kwargs)
         # A library whose samples cannot show a layout keeps an operand's for a copy, and otherwise gives C order.
-        model = (
-            answer if len(answer.shape) == len(shape) else arrays[0]._spec if meaning.op in ("cast", "full") else None
-        )
-        order = views.axis_order(model.shape, model.strides) if model else range(len(shape))
-        spec = Spec(checked_dtype(answer.dtype), shape, dense_strides(shape, order))
-        return self._stand_in(self, self._build(meaning, spec.dtype, spec.dtype), spec)
-
-    def adopt(self, value: Any) -> Any:
-        """An operand as tracing needs it. A 0-d array that the function made itself becomes a constant."""
-        if isinstance(value, Traced) or is_number(value) or (library := library_of(value)) is None:
-            return value
-        view = library.view(value)
-        if view.shape or library is not self.frontend.library or getattr(value, "requires_grad", False):
-            raise Refusal(*CLOSED_OVER)
-        self.literal_arrays.append(weakref.ref(value))  # if it outlives the trace, it was closed over after all
-        node = self._number(value.item(), checked_dtype(view.dtype))
-        return self._stand_in(self, node, Spec(view.dtype, (), ()))
-
-    def view(self, root: int, shape: views.Shape, view: View) -> int:
-        """A view of a computed value is the same computation on views of the inputs."""
-        moved: dict[int, int] = {}
-        for index in self.builder.needed_by([root]):
-            node = self.builder.nodes[index]
-            if node.op == "input":
-                argument, old = self.leaves[operator.index(node.value)]  # type: ignore[arg-type]
-                moved[index] = self._leaf(
-                    Leaf(argument, old.then(views.broadcast(old.shape, shape)).then(view)), node.dtype
-                )
-            else:
-                moved[index] = self.builder.add(node._replace(args=tuple(moved[arg] for arg in node.args)))
-        if len(self.builder.nodes) > 8 * MAX_OPERATIONS:
-            raise Refusal(f"views that multiply into more than {MAX_OPERATIONS:,} operations", "Split the function.")
-        return moved[root]
-
-    def cast(self, node: int, dtype: DType, *, always: bool = False) -> int:
-        if self.builder.nodes[node].dtype == dtype and not (always and is_narrow(dtype)):
-            return node
-        return self.builder.add(
-            Node("cast", dtype, (node,), self.frontend.cast_rule(dtype) if is_narrow(dtype) else None)
+        return laid_out_like(
+            answer if len(answer.shape) == len(shape) else arrays[0]._spec if copies else None, answer.dtype, shape
         )
 
-    def _leaf(self, leaf: Leaf, dtype: DType) -> int:
-        if leaf not in self._sources:
-            self._sources[leaf] = self.builder.add(Node("input", dtype, value=len(self.leaves)))
-            self.leaves.append(leaf)
-        return self._sources[leaf]
-
-    def _build(self, expr: Expr, dtype: DType, result: DType) -> int:
-        """`dtype` is what arrays and numbers are converted to, and `result` what this node is rounded to."""
-        if expr.op == "cast":
-            return self.cast(expr.operands[0]._node, dtype, always=True)
-        if expr.op == "full":
-            return self._operand(expr.operands[0], dtype)
-        if OPERATORS[expr.op].kind is Kind.TEST:
-            return self._test(expr, dtype)
-        if expr.op == "bitwise_and" and all(isinstance(x, Expr) for x in expr.operands):  # of two inner tests
-            return self.builder.add(
-                Node(expr.op, dtypes.BOOL, tuple(self._build(x, dtype, dtype) for x in expr.operands))
-            )
-        conditions = [self._operand(expr.operands[0], dtypes.BOOL, within=dtype)] if expr.op == "where" else []
-        operands = [self._operand(x, dtype) for x in expr.operands[len(conditions) :]]
-        is_selection = OPERATORS[expr.op].kind is Kind.SELECT
-        if is_selection and any(self.builder.nodes[x].dtype != result for x in operands):  # it picks unrounded values
-            return self.cast(self.builder.add(Node(expr.op, compute_dtype(result), (*conditions, *operands))), result)
-        return self.builder.add(Node(expr.op, result, (*conditions, *operands)))
-
-    def _operand(self, value: Any, dtype: DType, within: DType | None = None) -> int:
-        if isinstance(value, Traced):
-            return self.cast(value._node, dtype)
-        if isinstance(value, Expr):
-            return self.cast(self._build(value, within or dtype, compute_dtype(dtype)), compute_dtype(dtype))
-        if isinstance(value, Wide):
-            return self._operand(value.number, compute_dtype(dtype) if is_number(value.number) else dtype)
-        if not is_number(value):
-            raise Refusal(f"an operand of type {type(value).__name__}", "Use arrays and real numbers.")
-        return self._number(value, dtype)
-
-    def _number(self, number: Any, dtype: DType) -> int:
-        if is_narrow(dtype):
-            held = dtypes.FLOAT64 if self.frontend.cast_rule(dtype).direct else dtypes.FLOAT32
-            return self.cast(self._number(number, held), dtype)
-        key: Hashable
+    def number(self, number: Any, dtype: DType, *, fixed: bool = False) -> Ref:
         if type(number) is Symbol:
-            key, evaluate = (number.key, dtype), number.evaluate
-        else:
-            value = _convert(number, dtype)
-            if not self.constants_vary:
-                return self.builder.constant(value, dtype)
-            # Two that are equal today stay apart, or the graph would change with their values.
-            key, evaluate = object(), lambda _: value
-        if key not in self._sources:
-            self._sources[key] = self.builder.add(Node("scalar", dtype, value=len(self.scalars)))
+            return self.scalar((number.key, dtype), number.evaluate, dtype)
+        value = converted(number, dtype)
+        if fixed or not self.constants_vary:
+            return self.graph.add(TensorNode("constant", dtype, value=constant_value(value, dtype)))
+        # Two that are equal today stay apart, or the graph would change with their values.
+        return self.scalar(object(), Constant(value), dtype)
+
+    def scalar(self, key: Hashable, evaluate: Callable[[Sequence[Any]], Any], dtype: DType) -> Ref:
+        if key not in self._scalar_numbers:
+            self._scalar_numbers[key] = len(self.scalars)
             self.scalars.append(evaluate)
-        return self._sources[key]
+        return self.graph.add(TensorNode("scalar", dtype, value=self._scalar_numbers[key]))
 
-    def _test(self, expr: Expr, dtype: DType) -> int:
-        operands = expr.operands
-        if all(isinstance(x, Traced) or is_number(x) for x in operands):
-            # Only a number's type decides, and its value might not fit the other's.
-            typical = [x if isinstance(x, Traced) else type(value_of(x))(0) for x in operands]
-            dtype = checked_dtype(ask(self.frontend, self.device, self.frontend.promote, typical, {}).dtype)
-            if expr.op in _COMPARISONS and self.frontend.compares_exactly():
-                exact = self._exact_integer_comparison(expr, dtype)
-                if exact is not None:
-                    return exact
-        return self.builder.add(Node(expr.op, dtypes.BOOL, tuple(self._operand(x, dtype) for x in operands)))
+    def iota(self, count: int) -> Traced:
+        self.uses_shapes = True
+        spec = Spec(dtypes.INT32 if count < 2**31 else dtypes.INT64, (count,), (1,))
+        return self.holding(self.graph.add(TensorNode("iota", *spec)), spec)
 
-    def _exact_integer_comparison(self, expr: Expr, promoted: DType) -> int | None:
-        """The two cases in which converting both sides to the promoted dtype would change the answer."""
-        compare = _COMPARISONS[expr.op]
-        if promoted.kind in "iu" and any(type(x) is int and _convert(x, promoted) != x for x in expr.operands):
-            return self.builder.constant(compare(*(x if type(x) is int else 0 for x in expr.operands)), dtypes.BOOL)
-        kinds = [x._spec.dtype.kind if isinstance(x, Traced) else "" for x in expr.operands]
-        if promoted.kind != "f" or sorted(kinds) != ["i", "u"]:
-            return None
-        signed = expr.operands[kinds.index("i")]
-        negative = Node("less", dtypes.BOOL, (signed._node, self.builder.constant(0, signed._spec.dtype)))
-        if_negative = self.builder.constant(compare(*(-1 if kind == "i" else 0 for kind in kinds)), dtypes.BOOL)
-        otherwise = Node(expr.op, dtypes.BOOL, tuple(self._operand(x, dtypes.UINT64) for x in expr.operands))
-        return self.builder.add(
-            Node("where", dtypes.BOOL, (self.builder.add(negative), if_negative, self.builder.add(otherwise)))
+    def random_bits(self, like: Spec) -> Traced:
+        seed = self.graph.add(TensorNode("input", dtypes.INT64, value=self.arguments))
+        spec, self.streams = like.dense()._replace(dtype=dtypes.UINT32), self.streams + 1
+        return self.holding(self.graph.add(TensorNode("random", *spec, (seed,), self.streams - 1)), spec)
+
+    def gather(
+        self, x: Traced, indexes: Sequence[tuple[int, Traced]], axes: Sequence[int | None], spec: Spec, *, wraps: bool
+    ) -> Traced:
+        """Each index picks along one axis of `x`, and broadcasts to the result. `axes` are those of `x` in the result."""
+        self.uses_shapes, source = True, self.read(x)
+        start = Ref(
+            source.node, spec.shape, tuple(0 if axis is None else source.strides[axis] for axis in axes), source.offset
+        )
+        rules = tuple(IndexRule(source.shape[axis], source.strides[axis], wraps) for axis, _ in indexes)
+        return self.holding(
+            Elements(self, spec).node("gather", spec.dtype, start, *(self.read(i) for _, i in indexes), value=rules),
+            spec,
         )
 
+    def concatenate(self, parts: Sequence[Traced], axis: int, like: Spec) -> Traced:
+        """`like` gives the dtype and the order of the axes."""
+        shapes = [part._spec.shape for part in parts]
+        if len({(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes}) > 1:
+            raise Refusal(f"joining the shapes {' and '.join(map(str, shapes))}", f"All but axis {axis} must be equal.")
+        ends = list(itertools.accumulate(shape[axis] for shape in shapes))
+        whole = self.empty(laid_out_like(like, like.dtype, (*shapes[0][:axis], ends[-1], *shapes[0][axis + 1 :])))
+        for part, end in zip(parts, ends, strict=True):
+            place = (end - part._spec.shape[axis]) * whole._spec.strides[axis]
+            self.write(self.view(whole, whole._spec._replace(shape=part._spec.shape), place), part)
+        self.uses_shapes = True
+        return whole
 
-def checked_dtype(dtype: DType) -> DType:
-    if dtype.kind == "o":
-        raise Refusal(f"arrays of dtype {dtype}", f"Use one of: {', '.join(dtypes.BY_NAME)}.")
-    return dtype
+    def viewed(self, x: Traced, view: views.View) -> Traced:
+        dtype, _, strides = x._spec
+        return self.view(x, Spec(dtype, view.shape, view.strides(strides)), x._offset + view.offset(strides))
 
 
-def _convert(number: Any, dtype: DType) -> int | float:
-    if dtype.kind == "f":
-        return ctypes.c_float(float(number)).value if dtype.itemsize == 4 else float(number)
-    if dtype.kind == "b":
-        return bool(number)
-    whole = int(number) if math.isfinite(number) else 0
-    lowest = -(1 << dtype.bits - 1) if dtype.kind == "i" else 0
-    return (whole - lowest) % (1 << dtype.bits) + lowest
+def laid_out_like(model: Spec | None, dtype: DType, shape: views.Shape) -> Spec:
+    """In C order, if there is no model of the same rank."""
+    order = views.axis_order(*model[1:]) if model and len(model.shape) == len(shape) else range(len(shape))
+    return Spec(checked_dtype(dtype), shape, dense_strides(shape, order))

@@ -1,16 +1,23 @@
-"""The one IR: a list of elementwise operations, each after those that it reads. It knows no shapes."""
+"""The scalar graph: what one kernel computes for one element. Each operation comes after those that it reads."""
 
-from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
 from kgauge.runtime.dtypes import FLOAT32, DType
 
+Line = tuple[str, int]
+"""A file of the user's, and a line in it."""
+
+
+PACKING = "packing"
+"""The value of a bitcast that only stands for a store, so that what it reads need not be rounded as eager would."""
+
 
 class Node(NamedTuple):
-    op: str  # "input", "scalar", "constant", "cast", or a name in OPERATORS
+    op: str  # "input", "scalar", "constant", "cast", "bitcast", or a name in OPERATORS
     dtype: DType  # what eager would give
     args: tuple[int, ...] = ()
-    value: Hashable = None  # an input's or scalar's index; a constant's int, or its float in hex; a cast's CastRule
+    value: Hashable = None  # which input or scalar; a constant's int, or its float in hex; a cast's CastRule
 
 
 class CastRule(NamedTuple):
@@ -23,9 +30,10 @@ class CastRule(NamedTuple):
 class Graph(NamedTuple):
     nodes: tuple[Node, ...]
     outputs: tuple[int, ...]
+    lines: tuple[Line | None, ...]  # of each node
 
     def sources(self, op: str) -> list[DType]:
-        """The dtypes of the "input" or "scalar" nodes. `extract` numbers them in this order."""
+        """The dtypes of the "input" or "scalar" nodes."""
         return [node.dtype for node in self.nodes if node.op == op]
 
 
@@ -37,22 +45,25 @@ def compute_dtype(dtype: DType) -> DType:
     return FLOAT32 if is_narrow(dtype) else dtype
 
 
+def constant_value(value: int | float, dtype: DType) -> int | str:
+    # Hex keeps −0 apart from 0, and makes NaN equal to itself.
+    return float(value).hex() if dtype.kind == "f" else int(value)
+
+
 class GraphBuilder:
     """Adds each distinct node once, so that common subexpressions are shared."""
 
-    def __init__(self, nodes: Sequence[Node] = ()) -> None:
-        self.nodes = list(nodes)
-        self._index = {node: index for index, node in enumerate(nodes)}
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self.lines: list[Line | None] = []
+        self._index: dict[Node, int] = {}
 
-    def add(self, node: Node) -> int:
-        if node not in self._index:
-            self._index[node] = len(self.nodes)
+    def add(self, node: Node, line: Line | None = None) -> int:
+        if (index := self._index.get(node)) is None:
+            index = self._index[node] = len(self.nodes)
             self.nodes.append(node)
-        return self._index[node]
-
-    def constant(self, value: int | float, dtype: DType) -> int:
-        # Hex keeps −0 apart from 0, and makes NaN equal to itself.
-        return self.add(Node("constant", dtype, value=float(value).hex() if dtype.kind == "f" else int(value)))
+            self.lines.append(line)
+        return index
 
     def needed_by(self, roots: Sequence[int]) -> list[int]:
         found, pending = set(roots), list(roots)
@@ -62,17 +73,30 @@ class GraphBuilder:
             pending += fresh
         return sorted(found)
 
-    def extract(self, outputs: Sequence[int]) -> tuple[Graph, list[int], list[int]]:
-        """The graph of `outputs` without dead nodes, and the old numbers of the inputs and scalars that it keeps."""
+    def sources(self, roots: Sequence[int], op: str) -> list[Any]:
+        """The values of the "input" or "scalar" nodes that `roots` need."""
+        return [self.nodes[index].value for index in self.needed_by(roots) if self.nodes[index].op == op]
+
+    def copy(self, source: "GraphBuilder", roots: Sequence[int], load: Callable[[Any], int]) -> list[int]:
+        """Add what `roots` need from another builder. `load` adds what stands for an input, given its value."""
         moved: dict[int, int] = {}
-        kept: dict[str, list[int]] = {"input": [], "scalar": []}
+        for index in source.needed_by(roots):
+            op, dtype, args, value = source.nodes[index]
+            node = Node(op, dtype, tuple(moved[arg] for arg in args), value)
+            moved[index] = load(value) if op == "input" else self.add(node, source.lines[index])
+        return [moved[root] for root in roots]
+
+    def extract(self, outputs: Sequence[int], inputs: Sequence[Any]) -> tuple[Graph, list[Any]]:
+        """The graph of `outputs` without dead nodes, numbering its inputs as listed; and its scalars' old values."""
+        numbers, scalars = {value: k for k, value in enumerate(inputs)}, list[Any]()
+        moved: dict[int, int] = {}
         nodes: list[Node] = []
         for index in self.needed_by(outputs):
             op, dtype, args, value = self.nodes[index]
-            if op in kept:
-                assert isinstance(value, int)
-                kept[op].append(value)
-                value = len(kept[op]) - 1
+            if op == "scalar":
+                scalars.append(value)
+            value = numbers[value] if op == "input" else len(scalars) - 1 if op == "scalar" else value
             moved[index] = len(nodes)
             nodes.append(Node(op, dtype, tuple(moved[arg] for arg in args), value))
-        return Graph(tuple(nodes), tuple(moved[index] for index in outputs)), kept["input"], kept["scalar"]
+        lines = tuple(self.lines[index] for index in moved)
+        return Graph(tuple(nodes), tuple(moved[index] for index in outputs), lines), scalars

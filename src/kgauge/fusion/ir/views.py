@@ -1,5 +1,6 @@
-"""Views as maps between indexes. They hold no strides, so one view can be laid over an input and over its gradient."""
+"""The views that NumPy and CuPy take, as maps between indexes."""
 
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -22,19 +23,6 @@ class View(NamedTuple):
 
     def offset(self, source: Sequence[int]) -> int:
         return sum(map(operator.mul, self.starts, source))
-
-    def then(self, view: "View") -> "View":
-        """`view` of this view, as one view of this one's source."""
-        starts = list(self.starts)
-        for (axis, step), start in zip(self.axes, view.starts, strict=True):
-            if step:
-                starts[axis] += step * start
-        axes = tuple((self.axes[a][0], self.axes[a][1] * step) if step else _NEW_AXIS for a, step in view.axes)
-        return View(view.shape, axes, tuple(starts))
-
-
-def whole(shape: Shape) -> View:
-    return permute(shape, range(len(shape)))
 
 
 def permute(shape: Shape, order: Sequence[int]) -> View:
@@ -70,13 +58,20 @@ def broadcast(shape: Shape, target: Shape) -> View:
     return View(target, (_NEW_AXIS,) * added + kept, (0,) * len(shape))
 
 
-def with_unit_axes(shape: Shape, target: Shape) -> View | None:
-    """A reshape that only adds or drops axes of extent 1. None for any other."""
-    sources = [axis for axis, n in enumerate(shape) if n != 1]
-    if [shape[axis] for axis in sources] != [n for n in target if n != 1]:
-        return None
-    remaining = iter(sources)
-    return View(target, tuple(_NEW_AXIS if n == 1 else (next(remaining), 1) for n in target), (0,) * len(shape))
+def reshaped_strides(shape: Shape, strides: Shape, target: Shape) -> Shape | None:
+    """Those of a view in another shape, in C order. None if the elements would have to be copied."""
+    runs: list[tuple[int, int]] = []  # from the fastest: stretches of elements that are evenly spaced
+    for n, stride in ((n, stride) for n, stride in zip(shape[::-1], strides[::-1], strict=True) if n != 1):
+        runs.append((runs[-1][0] * n, runs.pop()[1]) if runs and stride == math.prod(runs[-1]) else (n, stride))
+    found, left, step = [], 1, 1
+    for n in reversed(target):
+        if left == 1 and n != 1 and runs:
+            left, step = runs.pop(0)
+        if n == 0 or left % n:
+            return None
+        found.append(step)
+        left, step = left // n, step * n
+    return tuple(found[::-1])
 
 
 def basic_index(shape: Shape, index: tuple[Any, ...]) -> View:

@@ -9,7 +9,9 @@ from kgauge.runtime.device import DeviceInfo
 def plan(layout: Layout, device: DeviceInfo, knobs: Knobs) -> KernelShape:
     base.require_copy_engine(device)
     objections = [
-        x.misaligned() or (None if layout.is_flat(x) else f"{x.name} is not contiguous in the output's order")
+        x.unlike_memory()
+        or x.misaligned()
+        or (None if layout.is_flat(x) else f"{x.name} is not contiguous in the output's order")
         for x in layout.inputs
     ]
     staged = tuple(index for index, objection in enumerate(objections) if not objection)[: base.MAX_STAGED]

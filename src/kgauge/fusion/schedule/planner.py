@@ -66,10 +66,12 @@ def _preferences(layout: Layout) -> list[tuple[str, str]]:
     fallback = ("strided", "Some operand has no long run of neighbouring elements, so each is addressed by itself.")
     if Access.SCATTERED in accesses:
         # A square tile is mostly empty when either of its axes is short.
-        crossing = [n for x in layout.inputs for n, stride in zip(layout.shape, x.strides, strict=True) if stride == 1]
+        crossing = [
+            n for x in layout.operands for n, stride in zip(layout.shape, x.strides, strict=True) if stride == 1
+        ]
         if min(layout.shape[-1], max(crossing, default=0)) >= 16:
             return [
-                ("transpose", "An input's fastest axis is not the output's, so tiles turn in shared memory."),
+                ("transpose", "Operands differ in their fastest axis, so tiles turn in shared memory."),
                 fallback,
             ]
         return [fallback]

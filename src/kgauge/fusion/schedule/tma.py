@@ -120,6 +120,8 @@ def _eligible(layout: Layout, domain: TmaDomain, *, split: bool) -> tuple[TmaDom
 
 def _objection(layout: Layout, operand: Operand, pitch: int, split: bool, *, is_output: bool) -> str | None:
     size = operand.dtype.itemsize
+    if objection := operand.unlike_memory():
+        return objection
     if 0 in operand.strides:
         return f"{operand.name} is broadcast"
     if operand.strides[-1] != 1 or not (split or layout.is_flat(operand)):

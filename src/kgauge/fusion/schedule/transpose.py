@@ -1,4 +1,4 @@
-"""`transpose`: square tiles through shared memory, for inputs whose fastest axis is not the output's."""
+"""`transpose`: square tiles through shared memory, for operands whose fastest axis is not the first output's."""
 
 import math
 
@@ -8,10 +8,12 @@ from kgauge.runtime.device import DeviceInfo
 
 
 def plan(layout: Layout, device: DeviceInfo, knobs: Knobs) -> KernelShape:
+    if gathered := next((x for x in layout.inputs if x.gathers), None):
+        raise Ineligible(gathered.unlike_memory())
     last = len(layout.shape) - 1
     fastest = {
         index: operand.strides.index(1)
-        for index, operand in enumerate(layout.inputs)
+        for index, operand in enumerate(layout.operands)
         if operand.strides[last] not in (0, 1) and 1 in operand.strides
     }
     if not fastest:

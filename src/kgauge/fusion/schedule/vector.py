@@ -1,5 +1,7 @@
 """`vector`: loads and stores of up to 16 bytes, straight from and to global memory."""
 
+import itertools
+
 from kgauge.fusion.ir.layout import Access, Layout, Operand
 from kgauge.fusion.schedule.base import Ineligible, KernelShape, Knobs, ceil_div
 from kgauge.runtime.device import DeviceInfo
@@ -38,8 +40,13 @@ def _packs_are_aligned(layout: Layout) -> bool:
     """Whether each whole pack is one aligned access. Asking in each thread would add 10% to a GELU's instructions."""
     width = layout.vector_width
 
-    def is_aligned(x: Operand) -> bool:
-        rows_fit = x.strides[-1] == 1 and all(n % width == 0 for n in (layout.shape[-1], *x.strides[:-1]))
+    def is_aligned(k: int, x: Operand) -> bool:
+        if layout.access(k) is Access.UNIFORM:
+            return True
+        if layout.access(k) is Access.REPEATED:
+            return layout.shape[-1] % width == 0
+        steps = (layout.shape[-1], *x.strides[:-1], *(stride for _, stride in x.gathers))
+        rows_fit = x.strides[-1] == 1 and all(n % width == 0 for n in steps)
         return (layout.is_flat(x) or rows_fit) and x.misalignment % (width * x.dtype.itemsize) == 0
 
-    return all(map(is_aligned, layout.operands))
+    return all(itertools.starmap(is_aligned, enumerate(layout.operands)))

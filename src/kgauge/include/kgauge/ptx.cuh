@@ -25,6 +25,11 @@ KG_PTX unsigned sm_id() {
   return id;
 }
 
+// Holds the warp until `word` has arrived from memory. The compiler cannot drop a sleep, however unlikely and short.
+KG_PTX void await_word(unsigned word) {
+  asm volatile("{ .reg .pred p; setp.eq.u32 p, %0, 0x7fa5c3e1; @p nanosleep.u32 0; }" ::"r"(word) : "memory");
+}
+
 // Programmatic dependent launch. Both do nothing before sm_90, and in a launch without `pdl`.
 
 KG_PTX void launch_dependents() {

@@ -1,5 +1,5 @@
-// A block handles a TILE × TILE square of the last two axes. Staged inputs are contiguous down a column and the other
-// operands along a row, so the staged ones are read by columns into shared memory, and from there by rows.
+// A block handles a TILE × TILE square of the last two axes. Staged operands are contiguous down a column and the
+// others along a row, so the staged ones move between memory and shared memory by columns, and from there on by rows.
 extern __shared__ __align__(16) char tiles[];
 
 constexpr int PACKS_PER_LINE = TILE / VECTOR, ROUNDS = TILE * PACKS_PER_LINE / THREADS;
@@ -20,12 +20,13 @@ KG_INLINE Line line_at(const Params& p, int k, Index batch, Index row, Index col
 }
 KG_INLINE bool is_one_pack(int k, const Line& line) { return line.stride == 1 && line.left >= VECTOR && !misalignment(k, line.at); }
 
-KG_INLINE Pack load_line(int k, const Line& line) {
-  if (is_one_pack(k, line)) return load_aligned(line.at, pack_bytes(k));
+KG_INLINE Pack load_line(const Params& p, int k, const Line& line) {
   Pack pack = {};
+  if (access_of(k) == UNIFORM) return line.left ? read_pack(p, k, line.at) : pack;
+  if (is_one_pack(k, line)) return read(p, k, line.at, pack_bytes(k));
   FOR_LANES(lane) {
     const char* at = line.at + (long long)line.stride * lane * itemsize(k);
-    pack.set_bits(itemsize(k), lane, lane < line.left ? load_element(k, at) : 0);
+    pack.set_bits(itemsize(k), lane, lane < line.left ? read_element(p, k, at) : 0);
   }
   return pack;
 }
@@ -47,12 +48,12 @@ extern "C" __global__ void __launch_bounds__(THREADS) KERNEL(const __grid_consta
   {
     KG_PHASE("load");
     KG_UNROLL for (int r = 0; r < ROUNDS; ++r) FOR_INPUTS(k) {
-      packs[r][k] = load_line(k, slot(k) >= 0 ? line_at(p, k, batch, top + along, left + across(r), ROW_AXIS)
-                                              : line_at(p, k, batch, top + across(r), left + along, COLUMN_AXIS));
+      packs[r][k] = load_line(p, k, slot(k) >= 0 ? line_at(p, k, batch, top + along, left + across(r), ROW_AXIS)
+                                                 : line_at(p, k, batch, top + across(r), left + along, COLUMN_AXIS));
     }
     KG_UNROLL for (int r = 0; r < ROUNDS; ++r)
       FOR_INPUTS(k) if (slot(k) >= 0) store_aligned(staged(k, along, across(r)), pack_bytes(k), packs[r][k]);
-    __syncthreads();
+    if (bytes_before(INPUTS)) __syncthreads();
   }
   KG_UNROLL for (int r = 0; r < ROUNDS; ++r) {
     {
@@ -62,6 +63,17 @@ extern "C" __global__ void __launch_bounds__(THREADS) KERNEL(const __grid_consta
       compute(packs[r], p.scalars);
     }
     KG_PHASE("store");
-    FOR_OUTPUTS(k) store_line(k, line_at(p, k, batch, top + across(r), left + along, COLUMN_AXIS), packs[r][k]);
+    FOR_OUTPUTS(k) {
+      if (slot(k) < 0) store_line(k, line_at(p, k, batch, top + across(r), left + along, COLUMN_AXIS), packs[r][k]);
+      else FOR_LANES(lane) store_element(k, staged(k, across(r), along + lane), packs[r][k], lane);
+    }
+  }
+  if (bytes_before(OPERANDS) > bytes_before(INPUTS)) {
+    KG_PHASE("store");
+    __syncthreads();
+    KG_UNROLL for (int r = 0; r < ROUNDS; ++r) FOR_OUTPUTS(k) if (slot(k) >= 0) {
+      const Pack column = load_aligned(staged(k, along, across(r)), pack_bytes(k));
+      store_line(k, line_at(p, k, batch, top + along, left + across(r), ROW_AXIS), column);
+    }
   }
 }

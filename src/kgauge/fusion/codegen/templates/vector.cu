@@ -3,8 +3,8 @@
 #define FOR_PACKS(u, i) KG_UNROLL for (Index u = 0, i = first; u < PACKS; ++u, i += blockDim.x * VECTOR)
 
 template <int PACKS> KG_INLINE bool is_plain(const Params& p, Index first) {
-  bool possible = OPERATIONS <= 64;  // a long function is not worth compiling twice
-  KG_UNROLL for (int k = 0; k < OPERANDS; ++k) possible &= VECTOR == 1 || access_of(k) == FLAT || access_of(k) == ROWS;
+  bool possible = OPERATIONS <= 128;  // a long function is not worth compiling twice
+  KG_UNROLL for (int k = 0; k < OPERANDS; ++k) possible &= VECTOR == 1 || (access_of(k) != SHIFTED && access_of(k) != SCATTERED);
   const Index end = first + (Index)((PACKS - 1) * blockDim.x + 1) * VECTOR;
   return possible && (UNROLL == 1 || p.tiling.unroll == PACKS) && end <= p.tiling.aligned_count;
 }
@@ -17,7 +17,8 @@ template <int PACKS> KG_INLINE bool is_plain(const Params& p, Index first) {
     Pack packs[PACKS][OPERANDS];                                                                                    \
     {                                                                                                               \
       KG_PHASE("load");                                                                                             \
-      FOR_PACKS(u, i) FOR_INPUTS(k) packs[u][k] = load_aligned(address(p, k, offset_of(p, k, i)), pack_bytes(k));   \
+      FOR_PACKS(u, i) FOR_INPUTS(k) packs[u][k] = read_pack(p, k, address(p, k, offset_of(p, k, i)));               \
+      FOR_PACKS(u, i) FOR_INPUTS(k) KG_ARRIVED(packs[u][k]);                                                        \
     }                                                                                                               \
     {                                                                                                               \
       KG_PHASE("compute");                                                                                          \
@@ -28,9 +29,14 @@ template <int PACKS> KG_INLINE bool is_plain(const Params& p, Index first) {
     return;                                                                                                         \
   }
 
+#ifdef KERNEL
 extern "C" __global__ void __launch_bounds__(THREADS) KERNEL(const __grid_constant__ Params p) {
+  const unsigned block = blockIdx.x;
+#else
+KG_INLINE void run(const Params& p, unsigned block) {  // for a kernel that has other work in its other blocks
+#endif
   const Index unroll = UNROLL == 1 ? 1 : p.tiling.unroll, step = blockDim.x * VECTOR;
-  const Index first = (Index)blockIdx.x * step * unroll + (Index)threadIdx.x * VECTOR;
+  const Index first = (Index)block * step * unroll + (Index)threadIdx.x * VECTOR;
   const bool plain_single = VECTOR > 1 && UNROLL > 1 && is_plain<1>(p, first), plain = is_plain<UNROLL>(p, first);
   follow_previous_kernel();
   KG_FUSED_KERNEL();
@@ -45,6 +51,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) KERNEL(const __grid_consta
       Fetched fetched[OPERANDS];
       FOR_INPUTS(k) fetched[k] = fetch(p, k, i, lanes);
       FOR_INPUTS(k) packs[k] = fetched[k].join(k);
+      FOR_INPUTS(k) KG_ARRIVED(packs[k]);
     }
     {
       KG_PHASE("compute");

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from kgauge.fusion.frontends.common_functions import clamp, round_to_decimals
-from kgauge.fusion.frontends.frontend import Expr
+from kgauge.fusion.frontends.expressions import Expr
 from kgauge.fusion.frontends.symbols import is_number, value_of
 from kgauge.fusion.ir.operators import OPERATORS
 
@@ -16,7 +16,7 @@ _SAME_NAME = """
     add subtract multiply divide reciprocal floor_divide remainder fmod positive negative copysign maximum minimum
     fmax fmin where floor ceil trunc equal not_equal less less_equal greater greater_equal isnan isinf isfinite
     signbit bitwise_and bitwise_or bitwise_xor invert left_shift right_shift sqrt rsqrt cbrt hypot exp exp2 expm1
-    log log2 log10 log1p logaddexp sin cos tan sinh cosh tanh erf erfc
+    log log2 log10 log1p logaddexp sin cos tan sinh cosh tanh erf erfc erfinv erfcx digamma gcd
 """
 _RENAMED = {
     "true_divide": "divide",
@@ -29,6 +29,9 @@ _RENAMED = {
     "fix": "trunc",
     "expit": "sigmoid",
     "ndtr": "normal_cdf",
+    "ndtri": "normal_quantile",
+    "gammaln": "lgamma",
+    "psi": "digamma",
     "float_power": "power",
     **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
 }

@@ -1,19 +1,21 @@
 // How a fused kernel finds, loads and stores its operands. Generated code defines these before including this:
-//   Index, RANK, VECTOR, INPUTS, OUTPUTS, KG_MAPS, Scalars, Tiling, compute(), and for operand k: itemsize(k), access_of(k).
-// Inputs come first, then outputs. Every loop over operands is unrolled, so k is a constant wherever it is used.
-#pragma once
+//   Index, RANK, VECTOR, INPUTS, OUTPUTS, INDEXES, KG_MAPS, Scalars, Tiling, compute(),
+//   and for operand k: itemsize(k), access_of(k), source_of(k), indexes_of(k) and wraps(k).
+// Inputs come first, then outputs, then indexes. Every loop over operands is unrolled, so k is a constant wherever it
+// is used. A kernel of several parts includes this once in each part's namespace.
 
-constexpr int OPERANDS = INPUTS + OUTPUTS;
+constexpr int OPERANDS = INPUTS + OUTPUTS, ADDRESSED = OPERANDS + INDEXES;
 
 struct Params {
 #if KG_MAPS
   kg::TensorMap maps[KG_MAPS];
 #endif
-  char* pointers[OPERANDS];
+  char* pointers[ADDRESSED];
   Scalars scalars;
   Index count;
   Divisor extents[RANK];  // from the slowest axis to the fastest
-  Index strides[OPERANDS][RANK];
+  Index strides[ADDRESSED][RANK];
+  Index gathers[INDEXES ? INDEXES * (1 + INPUTS) : 1];  // for each index: its limit, then its stride in each input
   Tiling tiling;
 };
 
@@ -24,18 +26,6 @@ struct Params {
 KG_INLINE constexpr int pack_bytes(int k) { return VECTOR * itemsize(k); }
 KG_INLINE char* address(const Params& p, int k, Index offset) { return p.pointers[k] + (long long)offset * itemsize(k); }
 KG_INLINE int misalignment(int k, const char* at) { return (unsigned)(u64)at % pack_bytes(k); }
-
-// Where operand k keeps element i of the first `axes` axes.
-KG_INLINE Index offset_of(const Params& p, int k, Index i, int axes = RANK) {
-  if (axes == RANK && (access_of(k) == FLAT || access_of(k) == SHIFTED)) return i;
-  Index offset = 0;
-  KG_UNROLL for (int axis = axes - 1; axis > 0; --axis) {
-    const Index slower = p.extents[axis].quotient(i);
-    offset += (i - slower * p.extents[axis].value) * p.strides[k][axis];
-    i = slower;
-  }
-  return axes ? offset + i * p.strides[k][0] : 0;
-}
 
 KG_INLINE Pack load_aligned(const char* at, int bytes) {
   if (bytes == 16) { const uint4 v = *(const uint4*)at; return {{v.x, v.y, v.z, v.w}}; }
@@ -53,6 +43,59 @@ KG_INLINE u64 load_element(int k, const char* at) { return load_aligned(at, item
 KG_INLINE void store_element(int k, char* at, const Pack& pack, int lane) {
   const u64 bits = pack.bits(itemsize(k), lane);
   store_aligned(at, itemsize(k), {{(unsigned)bits, (unsigned)(bits >> 32)}});
+}
+
+// Where operand k's strides put element i of the first `axes` axes.
+KG_INLINE Index strided_offset(const Params& p, int k, Index i, int axes) {
+  if (axes == RANK && (access_of(k) == FLAT || access_of(k) == SHIFTED)) return i;
+  Index offset = 0;
+  KG_UNROLL for (int axis = axes - 1; axis > 0; --axis) {
+    const Index slower = p.extents[axis].quotient(i);
+    offset += (i - slower * p.extents[axis].value) * p.strides[k][axis];
+    i = slower;
+  }
+  return axes ? offset + i * p.strides[k][0] : 0;
+}
+
+// The same, moved by the operand's indexes. One that is out of range ends the kernel, as it does in torch.
+KG_INLINE Index offset_of(const Params& p, int k, Index i, int axes = RANK) {
+  Index offset = strided_offset(p, k, i, axes);
+  KG_UNROLL for (int j = 0; j < INDEXES; ++j) if (indexes_of(k) >> j & 1) {
+    const int which = OPERANDS + j, unused_bits = 64 - 8 * itemsize(which);
+    const u64 bits = load_element(which, address(p, which, strided_offset(p, which, i, RANK)));
+    const Index limit = p.gathers[j * (1 + INPUTS)];
+    long long index = (long long)(bits << unused_bits) >> unused_bits;
+    if (wraps(which) && index < 0) index += limit;
+    const bool index_is_in_range = (u64)index < (u64)limit;
+    assert(index_is_in_range);
+    offset += (Index)index * p.gathers[j * (1 + INPUTS) + 1 + k];
+  }
+  return offset;
+}
+
+// An aligned run of input k's elements. Those of an iota and of random bits are computed from their addresses.
+KG_INLINE Pack read(const Params& p, int k, const char* at, int bytes) {
+  if (source_of(k) == MEMORY) return load_aligned(at, bytes);
+  Pack pack = {};
+  if (source_of(k) == IOTA) {
+    const long long first = ((long long)at - (1ll << 47)) / itemsize(k);
+    KG_UNROLL for (int lane = 0; lane < bytes / itemsize(k); ++lane) pack.set_bits(itemsize(k), lane, first + lane);
+    return pack;
+  }
+  pack = kg::philox(*(const u64*)p.pointers[ADDRESSED - 1], (u64)at / 16);
+  if (bytes <= 8 && (u64)at & 8) pack = {{pack.word[2], pack.word[3]}};
+  if (bytes == 4 && (u64)at & 4) pack = {{pack.word[1]}};
+  return pack;
+}
+KG_INLINE u64 read_element(const Params& p, int k, const char* at) { return read(p, k, at, itemsize(k)).bits(itemsize(k), 0); }
+
+// A whole, aligned pack.
+KG_INLINE Pack read_pack(const Params& p, int k, const char* at) {
+  if (access_of(k) != REPEATED) return read(p, k, at, access_of(k) == UNIFORM ? itemsize(k) : pack_bytes(k));
+  const u64 bits = read_element(p, k, at);
+  Pack pack = {};
+  FOR_LANES(lane) pack.set_bits(itemsize(k), lane, bits);
+  return pack;
 }
 
 // A pack on its way in. One that straddles an alignment boundary comes as the two aligned packs around it.
@@ -92,17 +135,14 @@ KG_INLINE Fetched fetch(const Params& p, int k, Index i, int lanes) {
   const int shift = access_of(k) == FLAT ? (unsigned)i % VECTOR * itemsize(k) : misalignment(k, at);
   Fetched fetched = {};
   const bool in_one_run = access_of(k) != SCATTERED && lanes == VECTOR && run.left >= VECTOR;
-  if (in_one_run && access_of(k) == REPEATED) {
-    const u64 bits = load_element(k, at);
-    FOR_LANES(lane) fetched.low.set_bits(itemsize(k), lane, bits);
-  } else if (in_one_run && !shift) {
-    fetched.low = load_aligned(at, pack_bytes(k));
+  if (access_of(k) == UNIFORM || (in_one_run && (access_of(k) == REPEATED || !shift))) {
+    fetched.low = read_pack(p, k, at);
   } else if (in_one_run && access_of(k) != FLAT && run.before >= VECTOR && run.left >= 2 * VECTOR) {
-    fetched = {load_aligned(at - shift, pack_bytes(k)), load_aligned(at - shift + pack_bytes(k), pack_bytes(k)), shift};
+    fetched = {read_pack(p, k, at - shift), read_pack(p, k, at - shift + pack_bytes(k)), shift};
   } else {
     FOR_LANES(lane) {
       const Index offset = offset_of(p, k, i + min(lane, lanes - 1));
-      fetched.low.set_bits(itemsize(k), lane, load_element(k, address(p, k, offset)));
+      fetched.low.set_bits(itemsize(k), lane, read_element(p, k, address(p, k, offset)));
     }
   }
   return fetched;

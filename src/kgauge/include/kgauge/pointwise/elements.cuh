@@ -90,6 +90,26 @@ template <bool SATURATE> struct E5m2 : Narrow<E5m2<SATURATE>, 1> {
   static KG_INLINE unsigned pair(float low, float high) { return e5m2_pair(low, high) + overflows(low) + (overflows(high) << 8); }
 };
 
+// The same bits, read as another format of the same size.
+template <class To, class From, class T> KG_INLINE auto reinterpret(T value) -> decltype(To::get(Pack(), 0)) {
+  Pack pack = {};
+  const T values[1] = {value};
+  From::put(pack, values);
+  return To::get(pack, 0);
+}
+
+// Philox4x32-10, of Salmon, Moraes, Dror and Shaw: 128 random bits for each key and counter.
+KG_INLINE Pack philox(u64 key, u64 counter) {
+  Pack x = {{(unsigned)counter, (unsigned)(counter >> 32)}};
+  unsigned low_key = key, high_key = key >> 32;
+  KG_UNROLL for (int round = 0; round < 10; ++round, low_key += 0x9E3779B9u, high_key += 0xBB67AE85u) {
+    const u64 first = (u64)x.word[0] * 0xD2511F53u, second = (u64)x.word[2] * 0xCD9E8D57u;
+    x = {{(unsigned)(second >> 32) ^ x.word[1] ^ low_key, (unsigned)second,
+          (unsigned)(first >> 32) ^ x.word[3] ^ high_key, (unsigned)first}};
+  }
+  return x;
+}
+
 // Rounds to odd, so that a second rounding to a narrow float gives what one direct rounding would.
 KG_INLINE float to_odd_float(double x) {
   const float nearest = (float)x;

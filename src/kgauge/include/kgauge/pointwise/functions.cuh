@@ -28,6 +28,12 @@ template <class T> KG_INLINE bool shifts_out(T count) { return (u64)count >= 8 *
 template <class T> KG_INLINE T shift_left(T a, T count) { return shifts_out(count) ? 0 : wrap(a) << count; }
 template <class T> KG_INLINE T shift_right(T a, T count) { return shifts_out(count) ? -(T)(a < 0) : a >> count; }
 
+template <class T> KG_INLINE T gcd(T a, T b) {
+  auto x = a < 0 ? -wrap(a) : wrap(a), y = b < 0 ? -wrap(b) : wrap(b);
+  while (y) { const auto rest = x % y; x = y, y = rest; }
+  return x;
+}
+
 // Floats. T is float or double.
 
 KG_INLINE double nan_max(double a, double b) { return a != a || b != b ? a + b : fmax(a, b); }
@@ -58,6 +64,23 @@ template <class T> KG_INLINE T log_add_exp(T a, T b) {
 }
 template <class T> KG_INLINE T interpolate(T start, T end, T weight) {
   return fabs(weight) < (T)0.5 ? fma(weight, end - start, start) : fma(start - end, 1 - weight, end);
+}
+template <class T> KG_INLINE T scale_by_power_of_two(T x, T exponent) { return ldexp(x, (int)fmin(fmax(exponent, (T)-4096), (T)4096)); }
+template <class T> KG_INLINE T mantissa(T x) { int exponent; return frexp(x, &exponent); }
+template <class T> KG_INLINE T exponent(T x) { int exponent = 0; frexp(x, &exponent); return isfinite(x) ? exponent : 0; }
+template <class T> KG_INLINE T sinc(T x) { return x == 0 ? 1 : sinpi(x) / ((T)3.141592653589793 * x); }
+// The reflection formula, then the recurrence up to 10, where the asymptotic series holds to float64.
+KG_INLINE double digamma(double x) {
+  if (x == 0) return -1 / x;
+  double sum = 0;
+  if (x < 0) {
+    if (x == trunc(x)) return __uint_as_float(0x7fc00000);
+    sum = -3.141592653589793 * cospi(x) / sinpi(x), x = 1 - x;
+  }
+  for (; x < 10; ++x) sum -= 1 / x;
+  const double z = 1 / (x * x);
+  const double series = 1. / 12 - z * (1. / 120 - z * (1. / 252 - z * (1. / 240 - z * (1. / 132 - z * (691. / 32760 - z / 12)))));
+  return sum + log(x) - 0.5 / x - z * series;
 }
 template <class T> KG_INLINE T sigmoid(T x) { return 1 / (1 + exp(-x)); }
 template <class T> KG_INLINE T normal_cdf(T x) { return (T)0.5 * erfc(x * (T)-0.7071067811865476); }

@@ -6,7 +6,8 @@ using kg::Pack;
 using kg::u64;
 
 // The same names as kgauge.fusion.ir.layout.Access, which says what they mean.
-enum Access { FLAT, SHIFTED, ROWS, REPEATED, SCATTERED };
+enum Access { FLAT, SHIFTED, ROWS, REPEATED, UNIFORM, SCATTERED };
+enum Source { MEMORY, IOTA, RANDOM };
 
 // Division by a number that is fixed for the launch, as a multiplication. The dividend must not be negative.
 template <class Index> struct DivisorOf {
@@ -26,4 +27,10 @@ template <class Index> struct DivisorOf {
 #else
 #define KG_FUSED_KERNEL()
 #define KG_PHASE(name)
+#endif
+// A load holds its warp up only when its value is first used. Using it at once keeps that wait in the "load" scope.
+#if defined(KG_FUSE_SCOPES) && defined(KG_TRACE)
+#define KG_ARRIVED(pack) kg::await_word((pack).word[0])
+#else
+#define KG_ARRIVED(pack) (void)0
 #endif

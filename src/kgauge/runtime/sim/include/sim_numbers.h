@@ -51,6 +51,45 @@ template <class A, class B> inline auto max(A a, B b) -> decltype(a + b) { retur
 inline float rsqrtf(float x) { return 1 / sqrt((double)x); }
 inline float rsqrt(float x) { return rsqrtf(x); }
 inline double rsqrt(double x) { return 1 / sqrt(x); }
+#define KG_BOTH_PRECISIONS(NAME, VALUE)              \
+  inline double NAME(double x) { return VALUE; }     \
+  inline float NAME(float x) { return NAME((double)x); }
+inline long double kg_sim_turn(double x, int quarters) {
+  if (!isfinite(x)) return NAN;
+  const long double reduced = remainder(x, 2.0), nearest = rintl(2 * reduced), angle = M_PIl * (reduced - nearest / 2);
+  const int quadrant = (int)nearest + quarters & 3;
+  return (quadrant & 1 ? cosl(angle) : sinl(angle)) * (quadrant & 2 ? -1 : 1);
+}
+// The x at which erfc, or erf, is y. Halving the range of a double's bits finds the nearest one.
+template <class Below> inline double kg_sim_search(Below is_below) {
+  unsigned long long low = 0, high = kg_sim_bits<unsigned long long>(30.0);
+  while (high - low > 1) (is_below(kg_sim_bits<double>(low + (high - low) / 2)) ? low : high) = low + (high - low) / 2;
+  return kg_sim_bits<double>(low);
+}
+inline double kg_sim_erfinv(long double y, long double one_less) {
+  if (!(one_less > 0)) return one_less == 0 ? INFINITY : NAN;
+  return kg_sim_search([&](long double x) { return y < 0.5 ? erfl(x) <= y : erfcl(x) >= one_less; });
+}
+inline double kg_sim_erfcx(long double x) {
+  const long double z = 1 / (2 * x * x);
+  return x < 100 ? expl(x * x) * erfcl(x) : (1 - z * (1 - 3 * z * (1 - 5 * z * (1 - 7 * z)))) / (x * sqrtl(M_PIl));
+}
+inline double kg_sim_bessel_i(int order, long double x) {
+  if (!(fabsl(x) < 750)) return (order ? x : fabsl(x)) * INFINITY;
+  long double term = order ? x / 2 : 1, sum = term;
+  for (int k = 1; fabsl(term) > 1e-20L * fabsl(sum); ++k) sum += term *= x * x / (4.0L * k * (k + order));
+  return sum;
+}
+KG_BOTH_PRECISIONS(kg_sim_sinpi, kg_sim_turn(x, 0))
+KG_BOTH_PRECISIONS(kg_sim_cospi, kg_sim_turn(x, 1))
+KG_BOTH_PRECISIONS(erfinv, copysign(kg_sim_erfinv(fabs(x), 1 - fabs(x)), x))
+KG_BOTH_PRECISIONS(normcdfinv, copysign(M_SQRT2 * kg_sim_erfinv(fabsl(2.0L * x - 1), 2 * (x < 0.5 ? x : 1 - x)), x - 0.5))
+KG_BOTH_PRECISIONS(erfcx, kg_sim_erfcx(x))
+KG_BOTH_PRECISIONS(cyl_bessel_i0, kg_sim_bessel_i(0, x))
+KG_BOTH_PRECISIONS(cyl_bessel_i1, kg_sim_bessel_i(1, x))
+#undef KG_BOTH_PRECISIONS
+#define sinpi kg_sim_sinpi  // newer C libraries have their own
+#define cospi kg_sim_cospi
 inline float __saturatef(float x) { return fminf(fmaxf(x, 0), 1); }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float __fadd_rn(float a, float b) { return a + b; }

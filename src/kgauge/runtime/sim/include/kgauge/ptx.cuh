@@ -8,6 +8,8 @@ inline unsigned long long global_time_ns() { return clock64(); }
 inline unsigned long long cycle_count() { return clock64(); }
 inline unsigned sm_id() { return 0; }  // blocks run one after another
 
+inline void await_word(unsigned) {}
+
 inline void launch_dependents() {}
 inline void wait_for_dependencies() {}
 
