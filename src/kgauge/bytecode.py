@@ -27,6 +27,16 @@ def operands(code: CodeType, *operations: str) -> list[Any]:
     return [operand for operation, operand in _instructions(code) if operation in operations]
 
 
+def uses(code: CodeType) -> Iterator[tuple[str, list[tuple[str, Any]]]]:
+    """Each variable or attribute that is loaded, with the two instructions that follow."""
+    steps = [step for step in _instructions(code) if step[0] not in ("PUSH_NULL", "EXTENDED_ARG", "NOT_TAKEN")]
+    for at, (operation, operand) in enumerate(steps):
+        if "LOAD" in operation and operation != "LOAD_CONST":
+            *others, last = operand if isinstance(operand, tuple) else (operand,)  # one may load two locals
+            yield from ((name, []) for name in others)
+            yield last, steps[at + 1 : at + 3]
+
+
 def cells(function: FunctionType) -> Iterator[tuple[str, CellType]]:
     return zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
 

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from kgauge.errors import FuseError
-from kgauge.fusion.ir.graph import PACKING, CastRule, Graph, Line, Node, compute_dtype, is_narrow
+from kgauge.fusion.ir.graph import APPROXIMATE, PACKING, CastRule, Graph, Line, Node, compute_dtype, is_narrow
 from kgauge.fusion.ir.operators import OPERATORS, Kind
 from kgauge.runtime import dtypes
 from kgauge.runtime.dtypes import DType
@@ -105,7 +105,7 @@ def _expression(graph: Graph, node: Node, operands: list[str], exact: bool, unif
         return f"kg::to_odd_float({operands[0]})" if direct else f"({c_type(node.dtype)}){operands[0]}"
     op = OPERATORS[node.op]
     template = op.cuda if operand_dtype.kind == "f" else op.integer
-    if op.fast and node.dtype.bits == 16 and not exact:
+    if node.value == APPROXIMATE and not exact:
         template = op.fast
     if template is None:
         raise FuseError(f"Cannot fuse {op.name} on {operand_dtype}. Cast the operands first.")

@@ -9,7 +9,7 @@ from kgauge.fusion.frontends.frontend import Refusal, Spec
 from kgauge.fusion.frontends.miniatures import ask
 from kgauge.fusion.frontends.symbols import is_number, value_of
 from kgauge.fusion.frontends.traced import Traced
-from kgauge.fusion.ir.graph import compute_dtype, is_narrow
+from kgauge.fusion.ir.graph import APPROXIMATE, compute_dtype, is_narrow
 from kgauge.fusion.ir.operators import OPERATORS, Kind
 from kgauge.fusion.ir.tensors import Ref, TensorNode
 from kgauge.runtime import dtypes
@@ -104,7 +104,8 @@ class Elements:
             ):  # unlike a cast of the user's, this rounds only where eager's value is needed
                 return self.node("narrow", result, picked)
             return self.cast(picked, result)
-        return self.node(expr.op, result, *conditions, *operands)
+        approximate = OPERATORS[expr.op].fast and is_narrow(self._spec.dtype) and self._spec.dtype.bits == 16
+        return self.node(expr.op, result, *conditions, *operands, value=APPROXIMATE if approximate else None)
 
     def _operand(self, value: Any, dtype: DType, within: DType | None = None) -> Ref:
         if isinstance(value, Traced):

@@ -85,7 +85,7 @@ class Frontend(abc.ABC):
     def pointer_of(self, array: Any) -> int: ...
 
     def strided(self, array: Any, view: ArrayView) -> Any:
-        """A view of `array`, whose pointer is an offset in bytes. Only a library that is called between kernels has it."""
+        """A view of `array`, whose pointer is an offset in bytes. For a library that is called between kernels."""
         raise NotImplementedError
 
     def allocator(self, spec: Spec, device: int) -> Callable[[], Any]:

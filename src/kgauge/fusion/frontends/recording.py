@@ -120,6 +120,8 @@ def _record(function: Callable[..., Any], trace: Tracer, call: CallArguments, sy
         stand_ins = [stand_in(position, *pair) for position, pair in enumerate(zip(*call, strict=True))]
         returned = trace.call(function, *stand_ins)
     changed = {position: x for position, x in arrays.values() if _traced(trace, x, x)._storage.writes}
+    if any(call.views[position] is None for position in changed):
+        raise Refusal("a write to a CPU tensor beside GPU tensors", "Change it outside the fused function.")
     places = {id(x): ~position for position, x in changed.items()}  # a changed argument is returned as itself
     outputs = list({id(x): x for _, x in leaves(returned) if x is not None and id(x) not in places}.values())
     if not (outputs or changed):
@@ -147,7 +149,7 @@ def _traced(trace: Tracer, value: Any, returned: Any) -> Traced:
     if (found := trace.unwrap(value)) is None or found._trace is not trace:
         raise Refusal(
             f"a function that returns {returned!r:.80}",
-            "Return an array that is computed from the arguments, or a tuple, list or dict of them; or change an argument.",
+            "Return arrays that are computed from the arguments, alone or in tuples, lists and dicts.",
         )
     return found
 

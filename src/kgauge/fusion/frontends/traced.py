@@ -1,4 +1,4 @@
-"""An array while a function is traced: a view of a storage, as in the libraries, so that aliases see each other's writes."""
+"""An array during a trace. As in the libraries it is a view of a storage, so that aliases see each other's writes."""
 
 from typing import Any
 
@@ -23,3 +23,8 @@ class Traced:
 
     def __repr__(self) -> str:
         return f"<an array being traced: {self._spec.dtype}{list(self._spec.shape)}>"
+
+
+def is_stand_in(value: Any) -> bool:
+    """Whether a function that is being traced has this in an array's place."""
+    return issubclass(type(value), Traced) or hasattr(type(value), "_maker")

@@ -201,7 +201,7 @@ class Tracer(abc.ABC):
     def gather(
         self, x: Traced, indexes: Sequence[tuple[int, Traced]], axes: Sequence[int | None], spec: Spec, *, wraps: bool
     ) -> Traced:
-        """Each index picks along one axis of `x`, and broadcasts to the result. `axes` are those of `x` in the result."""
+        """Each index picks along an axis of `x`, and broadcasts to the result. `axes` are x's, in the result."""
         self.uses_shapes, source = True, self.read(x)
         start = Ref(
             source.node, spec.shape, tuple(0 if axis is None else source.strides[axis] for axis in axes), source.offset

@@ -9,6 +9,8 @@ Line = tuple[str, int]
 """A file of the user's, and a line in it."""
 
 
+APPROXIMATE = "approximate"
+"""The value of an operator that goes into a 16-bit result, for which its fast form is good enough."""
 PACKING = "packing"
 """The value of a bitcast that only stands for a store, so that what it reads need not be rounded as eager would."""
 

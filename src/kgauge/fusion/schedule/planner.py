@@ -1,7 +1,7 @@
 """Picks a schedule: a pure function of the graph, the layout and the device."""
 
 from kgauge.errors import FuseError, ScheduleError
-from kgauge.fusion.ir.graph import Graph
+from kgauge.fusion.ir.graph import APPROXIMATE, Graph
 from kgauge.fusion.ir.layout import Access, Layout
 from kgauge.fusion.ir.operators import OPERATORS
 from kgauge.fusion.schedule import bulk, strided, tma, transpose, vector
@@ -47,8 +47,8 @@ def choose(graph: Graph, layout: Layout, device: DeviceInfo, schedule: str, knob
 
 def _is_cheap(graph: Graph) -> bool:
     """Whether a second pack for each thread is worth compiling. With a math-library call it doubles the wait."""
-    rows = [(OPERATORS[node.op], node.dtype) for node in graph.nodes if node.op in OPERATORS]
-    return len(rows) <= _CHEAP_GRAPH and all(not op.ulps or (op.fast and dtype.bits == 16) for op, dtype in rows)
+    nodes = [node for node in graph.nodes if node.op in OPERATORS]
+    return len(nodes) <= _CHEAP_GRAPH and all(not OPERATORS[x.op].ulps or x.value == APPROXIMATE for x in nodes)
 
 
 def _checked(name: str, layout: Layout, device: DeviceInfo, knobs: Knobs) -> KernelShape:
