@@ -32,6 +32,7 @@ class Plan:
 
     def __init__(self, parts: Sequence[Part], reason: str, device: DeviceInfo, options: FuseOptions) -> None:
         """Several parts must all have the vector kernel, with the same number of threads."""
+        self._parts = parts
         self._shape = parts[0][1]._replace(blocks=sum(shape.blocks for _, shape in parts))
         self._reason, self._device, self._program = reason, device, emit_program(parts, options.code)
         layouts = [parameter_layout(*part) for part in parts]

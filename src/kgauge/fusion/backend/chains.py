@@ -9,14 +9,12 @@ from torch import fx
 from kgauge.compat import torch as compat
 from kgauge.errors import KgaugeError
 from kgauge.fusion.frontends.recording import CallArguments, record
-from kgauge.fusion.frontends.torch.functions import FUNCTIONS
 from kgauge.fusion.launch.torch import FRONTEND
 from kgauge.runtime.arrays.torch import from_torch_dtype
 from kgauge.runtime.arrays.view import ArrayView, contiguous_strides
 from kgauge.runtime.device import HOST
 
 _MAX_CHAIN = 64
-_COMPOSED = {"softsign", "tanhshrink", "and_", "or_"}
 # A chain is computed where its result is first needed, so it moves past other operations. It may only move past these,
 # which are known to change neither a tensor nor a mode such as autocast.
 _HARMLESS_NAMES = """
@@ -46,7 +44,7 @@ def find_chains(nodes: Sequence[Any]) -> Iterator[list[Any]]:
 
     for node in nodes:
         producers = [x for x in node.all_input_nodes if x in pending]
-        if _is_pointwise(node) and (not _returns_its_input(node) or (producers and len(producers[0].users) == 1)):
+        if _is_pointwise(node) and all(x in pending and len(x.users) == 1 for x in _aliased_inputs(node)):
             # A smaller producer would be recomputed for each element, and its gradient summed afterwards.
             yield from close([x for x in producers if _shape(x) != _shape(node) or len(pending[x]) >= _MAX_CHAIN])
             chain = sorted(
@@ -68,21 +66,19 @@ def _shape(node: Any) -> str:
     return str(node.meta["example_value"].shape)  # as text, since comparing symbolic sizes would add guards
 
 
-def _returns_its_input(node: Any) -> bool:
-    """Such as a cast to the same dtype. Only inside a chain can nobody tell a copy from the tensor itself."""
-    tensors = [x.meta.get("example_value") for x in node.all_input_nodes]
+def _aliased_inputs(node: Any) -> list[Any]:
+    """As for a cast to the same dtype. Only inside a chain can nobody tell a copy from the tensor itself."""
+    examples = {x: x.meta.get("example_value") for x in node.all_input_nodes}
     result = node.meta["example_value"]
-    return any(isinstance(x, torch.Tensor) and compat.is_alias(x, result) for x in tensors)
+    return [
+        x for x, example in examples.items() if isinstance(example, torch.Tensor) and compat.is_alias(example, result)
+    ]
 
 
 def _is_pointwise(node: Any) -> bool:
     """Whether `fuse` takes this one operation, tried on stand-ins of its operands' ranks and dtypes."""
     result, name = node.meta.get("example_value"), operation_name(node)
-    if (
-        not _is_torchs(node)
-        or not isinstance(result, torch.Tensor)
-        or (name not in FUNCTIONS and name not in _COMPOSED)
-    ):
+    if not _is_torchs(node) or not isinstance(result, torch.Tensor) or name in _HARMLESS - {"to", "contiguous"}:
         return False
     examples = [x.meta.get("example_value") for x in node.all_input_nodes]
     tensors = [x for x in (result, *examples) if isinstance(x, torch.Tensor)]
@@ -97,7 +93,10 @@ def _is_pointwise(node: Any) -> bool:
         else None
         for x in examples
     ]
-    numbers = [1.0 if isinstance(x, float | torch.SymFloat) else 1 for x in examples]
+    values = [
+        torch.empty(0) if view else 1.0 if isinstance(x, float | torch.SymFloat) else 1
+        for x, view in zip(examples, views, strict=True)
+    ]
 
     def operation(*stand_ins: Any) -> Any:
         given = dict(zip(node.all_input_nodes, stand_ins, strict=True))
@@ -105,7 +104,7 @@ def _is_pointwise(node: Any) -> bool:
         return getattr(args[0], name)(*args[1:], **kwargs) if node.op == "call_method" else node.target(*args, **kwargs)
 
     try:
-        record(operation, FRONTEND, device, CallArguments(numbers, (), views), symbolic=False, constants_vary=False)
+        traced = record(operation, FRONTEND, device, CallArguments(values, views), constants_vary=False)
     except KgaugeError:
         return False
-    return True
+    return not (traced.writes or traced.draws or traced.uses_shapes)

@@ -191,6 +191,11 @@ def parameter_layout(graph: Graph, shape: KernelShape) -> tuple[str, bytes]:
     return head, tail.ljust(total - head_bytes, b"\0")
 
 
+def parameter_bytes(graph: Graph, shape: KernelShape) -> int:
+    head, tail = parameter_layout(graph, shape)
+    return struct.calcsize("<" + head) + len(tail)
+
+
 def _expand(field: int, bits: int) -> tuple[int, ...]:
     if not isinstance(field, Divisor):
         return (field,)

@@ -304,7 +304,7 @@ class _Walk:
             if first is read(name) or is_number(first):
                 self._guard(value, read, name)
             elif isinstance(first, types.MethodType) and not _is_fixed_package(getattr(first, "__module__", None)):
-                self._guard(value, lambda name, read=read: getattr(read(name), "__func__", None), name)
+                self._guard(value, lambda name: getattr(_attribute(value, name), "__func__", None), name)
             if name != "__init__" or isinstance(value, type):
                 reached = self._by_name(first, at, name, name in wanted)
                 yield reached._replace(whole=True) if name in _WHEN_CALLED else reached

@@ -102,3 +102,9 @@ def plain_key(value: Any) -> Any:
         return kind
     # The repr tells (1,) from (1.0,), which are equal.
     return (kind, repr(value)) if kind is tuple else (kind, value)
+
+
+def repeats(args: Sequence[Any], pointers: Sequence[int]) -> list[tuple[int, int]]:
+    """Each array that is passed again, and where it came first. The function can tell, and may write it."""
+    first: dict[int, int] = {}
+    return [(k, at) for k, x in enumerate(args) if pointers[k] and (at := first.setdefault(id(x), k)) != k]

@@ -136,7 +136,7 @@ def _record(function: Callable[..., Any], trace: Tracer, call: CallArguments, sy
         trace.graph,
         trace.scalars,
         results[: len(outputs)],
-        _rebuilder(returned, picks),
+        rebuilder(returned, picks),
         list(zip(changed, results[len(outputs) :], strict=True)),
         trace.streams > 0,
         trace.uses_shapes,
@@ -154,7 +154,7 @@ def _traced(trace: Tracer, value: Any, returned: Any) -> Traced:
     return found
 
 
-def _rebuilder(returned: Any, picks: Sequence[int | None]) -> Rebuild:
+def rebuilder(returned: Any, picks: Sequence[int | None]) -> Rebuild:
     template = mapped(returned, lambda _: None, keep_types=True)
     if template is None and picks == [0]:
         return only

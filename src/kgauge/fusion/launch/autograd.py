@@ -8,9 +8,9 @@ import torch
 
 from kgauge.errors import FuseError
 from kgauge.fusion.frontends.frontend import Spec
-from kgauge.fusion.launch import backward
-from kgauge.fusion.launch.backward import Part
+from kgauge.fusion.ir.overlap import same_elements
 from kgauge.fusion.launch.binding import Binding
+from kgauge.fusion.launch.hazards import meetings_finder
 from kgauge.fusion.schedule.base import Knobs
 from kgauge.runtime.arrays.view import ArrayView
 from kgauge.runtime.bounded import BoundedDict
@@ -19,18 +19,30 @@ _Backward = Callable[[list[int], Sequence[Any]], list[Any]]
 
 
 class Differentiable:
-    """A binding whose `wanted` arguments need gradients."""
+    """A binding some of whose results need gradients. Its `args` end with the seed, if it draws."""
 
-    def __init__(self, binding: Binding, wanted: frozenset[int]) -> None:
-        self.binding, self.wanted = binding, wanted
-        self.varying = backward.varying_results(binding.recording, wanted)
-        # Only the inputs that the backward kernel reads are kept alive: none, for a sum.
-        read = backward.arguments_read(backward.derive(binding, wanted, self.varying).recording)
-        self.saved = sorted(k for k in read if k < len(binding.arguments))
+    def __init__(self, binding: Binding) -> None:
+        self._original, recording = binding, binding.recording
+        self.binding = binding.varied(recording.without_writes()) if recording.writes else binding
+        self._traced = recording.gradients
+        self.varying: Sequence[bool] = self._traced.varying
+        # Only the arguments that the backward kernels read are kept alive: none, for a sum.
+        self.saved = [k for k in self._traced.read if k < len(binding.arguments) and binding.arguments[k]]
         self._backwards: BoundedDict[Hashable, _Backward] = BoundedDict(8)
+        self._find_meetings = meetings_finder(binding.arguments, binding.written)
 
     def run(self, pointers: list[int], args: Sequence[Any]) -> Any:
-        return self.binding.recording.rebuild(list(_Function.apply(self, pointers, *args)))
+        recording, written = self._original.recording, self._original.written
+        if not written:
+            with torch.enable_grad():  # the function may have turned it on itself
+                return recording.rebuild(list(_Function.apply(self, pointers, *args)), args)
+        self._original.check_apart(self._find_meetings(pointers))
+        # As in torch.compile, new values are computed apart and then copied in, which autograd follows.
+        with torch.enable_grad():
+            kept = [x.clone() if k in written and k in self.saved else x for k, x in enumerate(args)]
+            results = list(_Function.apply(self, pointers, *kept))
+        write_back([args[k] for k in written], results[len(recording.results) :])
+        return recording.rebuild(results, args)
 
     def gradients(self, args: Sequence[Any], result_gradients: Sequence[Any]) -> list[Any]:
         """One for each argument, or None. In `args`, a tensor that was not saved may be None."""
@@ -38,73 +50,53 @@ class Differentiable:
             x.resolve_neg() if x is not None and varies else None
             for x, varies in zip(result_gradients, self.varying, strict=True)
         ]
-        values = [*args, *given]
+        values = [*args, *[None] * (not self.binding.recording.draws), *given]
         key, pointers = self.binding.frontend.signature(values)
-        run = self._backwards.get(key) or self._backwards.put(key, self._plan_backward(values))
-        return run(pointers, values)
+        run = self._backwards.get(key) or self._backwards.put(
+            key, self._plan_backward(values, len(values) - len(given))
+        )
+        return run(pointers, values)[: len(args)]
 
-    def _plan_backward(self, values: Sequence[Any]) -> _Backward:
-        forward, frontend = self.binding, self.binding.frontend
-        count = len(forward.arguments)
-        recording, parts, reached = backward.derive(forward, self.wanted, [x is not None for x in values[count:]])
-        specs = {
-            k: Spec(view.dtype, view.shape, view.strides).dense()
-            for k, view in enumerate(forward.arguments)
-            if view and k in reached
-        }
-        outs = {part: ArrayView(0, part.spec.shape, part.spec.strides, part.spec.dtype, 0) for part in parts}
-        written: dict[int, Callable[[], Any]] = {}
-        for k, spec in specs.items():
-            own = [part for part in parts if part.argument == k]
-            if (targets := backward.direct_targets(own, spec)) is not None:
-                outs.update(zip(own, targets, strict=True))
-                allocate = frontend.allocator(spec, forward.device)
-                written[k] = allocate if backward.covers(own, spec) else functools.partial(_zeroed, allocate)
-        temporaries = [
-            None if part.argument in written else frontend.allocator(part.spec, forward.device) for part in parts
-        ]
-        arguments = [frontend.library.view(x) if isinstance(x, torch.Tensor) else None for x in values]
+    def _plan_backward(self, values: Sequence[Any], first: int) -> _Backward:
+        forward = self.binding
+        views = [forward.frontend.library.view(x) if isinstance(x, torch.Tensor) else None for x in values]
+        for k in self.saved:  # a hook or a copy may have given a saved tensor other strides than the trace knows
+            if (
+                (now := views[k])
+                and (then := forward.arguments[k])
+                and not same_elements(now._replace(pointer=0), then._replace(pointer=0))
+            ):
+                return functools.partial(self._run_restrided, k, then)
+        recording, computed, passed = self._traced.backward(
+            [view and Spec(view.dtype, *view[1:3]) for view in views[first:]]
+        )
         code = forward.options.code._replace(name=forward.options.code.name + "_backward")
         options = forward.options._replace(code=code, schedule="auto", knobs=Knobs())
-        fixed = recording, frontend, forward.device, forward.info, options, arguments, [outs[part] for part in parts]
-        launch = Binding(*fixed).launcher() if parts else None
-        offsets = [outs[part].pointer for part in parts]
+        compute = (
+            Binding(recording, forward.frontend, forward.device, forward.info, options, views).compute
+            if computed
+            else None
+        )
+        sources = [computed.index(k) + len(values) if k in computed else passed.get(k) for k in range(first)]
 
         def run(pointers: list[int], values: Sequence[Any]) -> list[Any]:
-            found = {k: allocate() for k, allocate in written.items()}
-            held = [make() if make else found[part.argument] for part, make in zip(parts, temporaries, strict=True)]
-            if launch:
-                launch(pointers, values, [x.data_ptr() + offset for x, offset in zip(held, offsets, strict=True)])
-            for part, tensor in zip(parts, held, strict=True):
-                if part.argument not in written:
-                    found[part.argument] = _accumulate(found.get(part.argument), specs[part.argument], part, tensor)
-            return [found.get(k) for k in range(count)]
+            found = [*values, *compute(pointers, values)] if compute else values
+            return [None if at is None else found[at] for at in sources]
 
         return run
 
+    def _run_restrided(self, k: int, view: ArrayView, pointers: list[int], values: Sequence[Any]) -> list[Any]:
+        distinct = tuple(slice(None) if stride else slice(1) for stride in view.strides)
+        copy = values[k].new_empty_strided(view.shape, view.strides)
+        copy[distinct] = values[k][distinct]
+        count = len(self.binding.arguments)
+        return self.gradients([*values[:k], copy, *values[k + 1 : count]], values[-len(self.varying) :])
 
-def _zeroed(allocate: Callable[[], Any]) -> Any:
-    return allocate().zero_()
 
-
-def _accumulate(total: Any, spec: Spec, part: Part, values: Any) -> Any:
-    """Sum `values` over the axes along which the argument was broadcast, and add that to its gradient."""
-    strides = part.view.strides(spec.strides)
-    spread = [axis for axis, stride in enumerate(strides) if stride == 0 and part.view.shape[axis] != 1]
-    summed = values.sum(spread, keepdim=True, dtype=values.dtype) if spread else values
-    fresh = total is None
-    if fresh:
-        total = summed.new_empty_strided(spec.shape, spec.strides)
-    target = total.as_strided(summed.shape, strides, part.view.offset(spec.strides))
-    if fresh and summed.numel() == total.numel():
-        if all(n == 1 or a == b for n, a, b in zip(summed.shape, summed.stride(), strides, strict=True)):
-            return summed.as_strided(spec.shape, spec.strides)
-        target.copy_(summed)
-    else:
-        if fresh:
-            total.zero_()
-        target.add_(summed)
-    return total
+def write_back(targets: Sequence[Any], values: Sequence[Any]) -> None:
+    for target, value in zip(targets, values, strict=True):
+        with torch.set_grad_enabled(value.requires_grad):
+            target.copy_(value)
 
 
 def refuse_second_derivative() -> None:
@@ -115,11 +107,12 @@ def refuse_second_derivative() -> None:
 class _Function(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, call: Differentiable, pointers: list[int], *args: Any) -> tuple[Any, ...]:
-        results = call.binding.recording.flatten(call.binding.run(pointers, args))
-        ctx.call, ctx.plain = (
-            call,
-            [None if view else arg for arg, view in zip(args, call.binding.arguments, strict=True)],
-        )
+        results = call.binding.compute(pointers, args)
+        ctx.call = call
+        ctx.plain = [
+            None if view else x.clone() if isinstance(x, torch.Tensor) else x
+            for x, view in zip(args, call.binding.arguments, strict=True)
+        ]
         ctx.save_for_backward(*[args[k] for k in call.saved])
         ctx.set_materialize_grads(False)  # a zero times an infinite derivative would be NaN
         if not all(call.varying):

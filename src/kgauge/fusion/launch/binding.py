@@ -1,17 +1,19 @@
 """A recording bound to one signature of shapes, strides and dtypes: its kernels, and the code of a warm call."""
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from kgauge.errors import InputError
-from kgauge.fusion.frontends.frontend import Frontend
+from kgauge.fusion.frontends.frontend import Frontend, Spec
 from kgauge.fusion.frontends.recording import Recording, only
-from kgauge.fusion.ir import overlap, views
-from kgauge.fusion.ir.layout import PACK_BYTES, Layout, Operand
-from kgauge.fusion.launch.launcher import Launch, make_launch, make_observed_launch, scalar_packer
-from kgauge.fusion.plan import FuseOptions, Plan
+from kgauge.fusion.ir import overlap
+from kgauge.fusion.ir.layout import PACK_BYTES
+from kgauge.fusion.launch.hazards import Meetings, has_hazard, meetings_finder
+from kgauge.fusion.launch.launcher import Launch, make_launch, make_observed_launch
+from kgauge.fusion.launch.stages import PlannedKernel, planned
+from kgauge.fusion.plan import FuseOptions
+from kgauge.fusion.schedule.steps import CallStep, Steps, Target, make_steps
 from kgauge.runtime import observer
 from kgauge.runtime.arrays.view import ArrayView
 from kgauge.runtime.device import DeviceInfo
@@ -19,19 +21,10 @@ from kgauge.runtime.registry import platform_on
 
 Runner = Callable[[list[int], Sequence[Any]], Any]
 """Takes each argument's address and the arguments themselves. Arrays given as `out=` come last in both."""
-LaunchAll = Callable[[list[int], Sequence[Any], list[int]], None]
-"""As Runner, and then the address of each result."""
-
-
-class _Kernel(NamedTuple):
-    plan: Plan
-    reads: list[tuple[int, ArrayView]]  # an argument, and a view of it whose pointer is an offset from its address
-    writes: list[int]  # which results
-    pack_scalars: Callable[[Sequence[Any]], bytes] | None
 
 
 class Binding:
-    """Making one only plans. Kernels are compiled and loaded when `run` is first read."""
+    """Making one only plans. Kernels are compiled and loaded when `run` or `compute` is first read."""
 
     def __init__(
         self,
@@ -42,57 +35,78 @@ class Binding:
         options: FuseOptions,
         arguments: Sequence[ArrayView | None],
         outs: Sequence[ArrayView] = (),
+        *,
+        detoured: bool = False,
     ) -> None:
+        """If `detoured`, what goes into an argument or an out is complete in a temporary first."""
         self.recording, self.frontend, self.device, self.info, self.options = recording, frontend, device, info, options
         self.arguments = [view and _geometry(view) for view in arguments]
         self.outs = [_geometry(view) for view in outs]
-        if outs:
-            _check_outs(recording, outs)
-        shapes = dict.fromkeys(result.spec.shape for result in recording.results)
-        self._kernels = [self._plan_kernel(shape) for shape in shapes]
-        self.plan = self._kernels[0].plan
-        self.plan._others = [kernel.plan for kernel in self._kernels[1:]]
+        self._views = [*self.arguments, *self.outs]
+        self.written = [*(position for position, _ in recording.writes), *range(len(arguments), len(self._views))]
+        self._check_targets()
+        self._steps = self._make_steps(detoured)
+        if self.written and not detoured and has_hazard(self._steps.steps, len(self._views)):
+            self._steps = self._make_steps(True)
+        self.stages = list(planned(self._steps.steps, recording, info, options))
+        self.plan, *others = (stage.plan for stage in self.stages if isinstance(stage, PlannedKernel))
+        self.plan._others = others
 
-    def _plan_kernel(self, shape: views.Shape) -> _Kernel:
-        recording = self.recording
-        writes = [k for k, result in enumerate(recording.results) if result.spec.shape == shape]
-        graph, leaves, scalars = recording.builder.extract([recording.results[k].node for k in writes])
-        reads, inputs, outputs = [], [], []
-        for argument, view in (recording.leaves[leaf] for leaf in leaves):
-            base, spread = self.arguments[argument], view.then(views.broadcast(view.shape, shape))
-            assert base is not None
-            offset, strides = spread.offset(base.strides) * base.dtype.itemsize, spread.strides(base.strides)
-            reads.append((argument, base._replace(pointer=offset, shape=shape, strides=strides)))
-            inputs.append(Operand(f"input {argument}", base.dtype, strides, (base.pointer + offset) % PACK_BYTES))
-        for k in writes:
-            target = self.outs[k] if self.outs else recording.results[k].spec
-            outputs.append(
-                Operand(f"output {k}", target.dtype, target.strides, self.outs[k].pointer if self.outs else 0)
-            )
-        plan = Plan(graph, Layout(shape, tuple(inputs), tuple(outputs)), self.info, self.options)
-        getters = [recording.scalars[index] for index in scalars]
-        return _Kernel(plan, reads, writes, scalar_packer(graph.sources("scalar"), getters) if scalars else None)
+    def varied(self, recording: Recording | None = None, options: FuseOptions | None = None, **more: Any) -> "Binding":
+        fixed = self.frontend, self.device, self.info, options or self.options, self.arguments
+        return Binding(recording or self.recording, *fixed, **more)
+
+    def _check_targets(self) -> None:
+        results = self.recording.results
+        if self.outs and len(self.outs) != len(results):
+            raise InputError(f"out= has {len(self.outs)} arrays, but the function gives {len(results)}.")
+        for k, (out, (_, spec)) in enumerate(zip(self.outs, results, strict=False)):
+            if (out.shape, out.dtype) != (spec.shape, spec.dtype):
+                raise InputError(
+                    f"out[{k}] is {out.dtype}{list(out.shape)}, but the result is {spec.dtype}{list(spec.shape)}. "
+                    "Pass an array that matches, or cast inside the function."
+                )
+            if overlap.may_overlap_itself(out):
+                raise InputError(f"Elements of out[{k}] share memory, as in a broadcast view. Pass a dense array.")
+        for position in self.written:
+            if (view := self._views[position]) and view.readonly:
+                raise InputError(f"{self._name(position)} is read-only. Pass an array that can be written.")
+
+    def _name(self, position: int) -> str:
+        return f"argument {position}" if position < len(self.arguments) else f"out[{position - len(self.arguments)}]"
+
+    def _make_steps(self, detoured: bool) -> Steps:
+        recording, first = self.recording, len(self.arguments)
+        places: Sequence[ArrayView | Spec] = self.outs or [result.spec for result in recording.results]
+        targets = [
+            Target(x.value, first + k, to.strides)
+            for k, (x, to) in enumerate(zip(recording.results, places, strict=True))
+        ]
+        targets += (Target(x.value, k, view.strides) for k, x in recording.writes if (view := self.arguments[k]))
+        addresses = [view.pointer if view else 0 for view in self._views]
+        return make_steps(recording.graph, targets, addresses, first + len(places), detoured)
+
+    def check_scalars(self, args: Sequence[Any]) -> None:
+        """It raises `ScalarMisfit`, as a call with these arguments would."""
+        for part in (part for stage in self.stages if isinstance(stage, PlannedKernel) for part in stage.parts):
+            if part.pack_scalars:
+                part.pack_scalars(args)
 
     @functools.cached_property
     def run(self) -> Runner:
-        allocators = [self.frontend.allocator(result.spec, self.device) for result in self.recording.results]
-        launch_all, pointer_of, rebuild = self.launcher(), self.frontend.pointer_of, self.recording.rebuild
-        if self.outs:
-            return self._run_into_outs(launch_all)
-
-        def run(pointers: list[int], args: Sequence[Any]) -> Any:
-            results = [allocate() for allocate in allocators]
-            launch_all(pointers, args, [pointer_of(result) for result in results])
-            return rebuild(results)
-
-        launch = self.plain_launch()
+        """Gives what the function returned."""
+        compute, rebuild, launch = self.compute, self.recording.rebuild, self.plain_launch()
         if launch is None:
-            return run
-        (allocate,), current_stream = allocators, self.frontend.stream_getter(self.device)
+            return lambda pointers, args: rebuild(compute(pointers, args), args)
+        allocate, pointer_of = (
+            self.frontend.allocator(self.recording.results[0].spec, self.device),
+            self.frontend.pointer_of,
+        )
+        current_stream = self.frontend.stream_getter(self.device)
 
         def run_plainly(pointers: list[int], args: Sequence[Any]) -> Any:
             if observer.current is not None:
-                return run(pointers, args)
+                return compute(pointers, args)[0]
             result = allocate()
             launch(current_stream(), *pointers, pointer_of(result))
             return result
@@ -101,115 +115,118 @@ class Binding:
 
     def plain_launch(self) -> Launch | None:
         """For the common call, whose host time counts most: each argument read once as it is, and one new result."""
-        plan, reads, _, pack_scalars = self._kernels[0]
-        in_order = [(argument, view.pointer) for argument, view in reads] == [
-            (k, 0) for k in range(len(self.arguments))
-        ]
-        if self.recording.rebuild is only and in_order and plan.grid and not (pack_scalars or self.outs):
-            return make_launch(plan, platform_on(self.device))
+        match self.stages:
+            case [PlannedKernel(plan, [(places, None)])] if self.recording.rebuild is only and not self.written:
+                if plan.grid and places == tuple((k, 0) for k in range(len(self.arguments) + 1)):
+                    return make_launch(plan, platform_on(self.device))
         return None
 
-    def launcher(self) -> LaunchAll:
-        platform, current_stream = platform_on(self.device), self.frontend.stream_getter(self.device)
-        steps = [
-            (
-                make_launch(plan, platform),
-                functools.cache(functools.partial(make_observed_launch, plan, platform)),
-                [(argument, view.pointer) for argument, view in reads],
-                writes,
-                pack_scalars,
-            )
-            for plan, reads, writes, pack_scalars in self._kernels
-            if plan.grid
+    @functools.cached_property
+    def compute(self) -> Runner:
+        """Gives the results as a list."""
+        if not self.written:
+            return self._run_stages
+        find, run_stages, choose = (
+            meetings_finder(self._views, self.written),
+            self._run_stages,
+            functools.lru_cache(maxsize=64)(self._for_meetings),
+        )
+        return lambda pointers, args: (choose(met) if (met := find(pointers)) else run_stages)(pointers, args)
+
+    def check_apart(self, meetings: Meetings) -> None:
+        """The trace took the arguments for separate memory. Only an out may lie over what is merely read."""
+        for k, other, apart in meetings:
+            mine, theirs = self._views[k], self._views[other]
+            assert mine and theirs
+            shared = overlap.may_overlap(mine._replace(pointer=0), theirs._replace(pointer=apart))
+            if shared and (k < len(self.arguments) or other in self.written):
+                cure = (
+                    "Give each result its own array"
+                    if other >= len(self.arguments)
+                    else "The function writes one, so pass a copy"
+                )
+                raise InputError(f"{self._name(min(k, other))} and {self._name(max(k, other))} share memory. {cure}.")
+
+    def _for_meetings(self, meetings: Meetings) -> Runner:
+        self.check_apart(meetings)
+        return (
+            self._detour._run_stages if has_hazard(self._steps.steps, len(self._views), meetings) else self._run_stages
+        )
+
+    @functools.cached_property
+    def _detour(self) -> "Binding":
+        return self.varied(options=self.options._replace(schedule="auto"), outs=self.outs, detoured=True)
+
+    @functools.cached_property
+    def _run_stages(self) -> Runner:
+        frontend, first = self.frontend, len(self.arguments)
+        specs = [] if self.outs else [result.spec for result in self.recording.results]
+        specs += (Spec(dtype, (count,), (1,)) for dtype, count in self._steps.temporaries.values())
+        by_calls = {made.slot for stage in self.stages if isinstance(stage, CallStep) for _, made in stage.results}
+        allocators = [
+            None if slot in by_calls else frontend.allocator(spec, self.device)
+            for slot, spec in enumerate(specs, len(self._views))
         ]
+        stages = [
+            self._call_runner(stage, specs) if isinstance(stage, CallStep) else self._kernel_runner(stage)
+            for stage in self.stages
+            if isinstance(stage, CallStep) or stage.plan.grid
+        ]
+        current_stream, pointer_of, end = (
+            frontend.stream_getter(self.device),
+            frontend.pointer_of,
+            first + len(self.recording.results),
+        )
+        check = self.check_scalars if len(stages) > 1 and self.written else None  # so that a call is never half done
 
-        def launch_all(pointers: list[int], args: Sequence[Any], targets: list[int]) -> None:
-            stream, queue = current_stream(), []
-            for launch, observed, reads, writes, pack_scalars in steps:
-                values: list[Any] = [pointers[argument] + offset for argument, offset in reads]
-                values += [targets[k] for k in writes]
-                if pack_scalars:  # it may raise, so nothing is launched until all are packed
-                    values.append(pack_scalars(args))
-                queue.append((launch if observer.current is None else observed(), values))
-            for launch, values in queue:
-                launch(stream, *values)
-
-        return launch_all
-
-    def _run_into_outs(self, launch_all: LaunchAll) -> Runner:
-        first, rebuild = len(self.arguments), self.recording.rebuild
-        conflicts = functools.lru_cache(maxsize=64)(self._conflicts)
-
-        def run(pointers: list[int], args: Sequence[Any]) -> Any:
-            outs, targets = list(args[first:]), pointers[first:]
-            if not (conflicting := conflicts(*pointers)):
-                launch_all(pointers, args, targets)
-                return rebuild(outs)
-            temporaries = {k: self._temporary(k) for k in conflicting}
-            detoured = [
-                self.frontend.library.view(temporaries[k]) if k in temporaries else out
-                for k, out in enumerate(self.outs)
-            ]
-            targets = [detoured[k].pointer if k in temporaries else target for k, target in enumerate(targets)]
-            self._detour(tuple(map(_geometry, detoured)))(pointers, args, targets)
-            for k, temporary in temporaries.items():
-                outs[k][...] = temporary
-            return rebuild(outs)
+        def run(pointers: list[int], args: Sequence[Any]) -> list[Any]:
+            if check:
+                check(args)
+            made = [allocate and allocate() for allocate in allocators]
+            arrays, table = [*args, *made], [*pointers, *[0 if x is None else pointer_of(x) for x in made], 0]
+            stream = current_stream()
+            for stage in stages:
+                stage(stream, table, arrays)
+            return arrays[first:end]
 
         return run
 
-    def _temporary(self, k: int) -> Any:
-        spec = self.recording.results[k].spec
-        return self.frontend.library.allocate(spec.shape, spec.strides, spec.dtype, self.device)
-
-    @functools.cached_property
-    def _detour(self) -> Callable[[tuple[ArrayView, ...]], LaunchAll]:
-        fixed = (
-            self.recording,
-            self.frontend,
-            self.device,
-            self.info,
-            self.options._replace(schedule="auto"),
-            self.arguments,
+    def _kernel_runner(self, kernel: PlannedKernel) -> Callable[[int, list[int], list[Any]], None]:
+        plan, platform = kernel.plan, platform_on(self.device)
+        launch, observed = (
+            make_launch(plan, platform),
+            functools.cache(functools.partial(make_observed_launch, plan, platform)),
         )
-        return functools.lru_cache(maxsize=4)(lambda outs: Binding(*fixed, outs).launcher())
+        parts = [(*part, plan._part_tails[k : k + 1]) for k, part in enumerate(kernel.parts)]
 
-    def _conflicts(self, *pointers: int) -> list[int]:
-        """The outs that would be written before an input has been read, and so must go by way of a temporary."""
-        outs = [
-            out._replace(pointer=pointer)
-            for out, pointer in zip(self.outs, pointers[len(self.arguments) :], strict=True)
-        ]
-        for (i, a), (j, b) in itertools.combinations(enumerate(outs), 2):
-            if overlap.may_overlap(a, b):
-                raise InputError(f"out[{i}] and out[{j}] share memory. Give each result its own array.")
-        conflicting = set()
-        for position, writer in enumerate(self._kernels):
-            for reader in self._kernels[position:]:
-                for (argument, view), k in itertools.product(reader.reads, writer.writes):
-                    read = view._replace(pointer=pointers[argument] + view.pointer)
-                    if not (reader is writer and overlap.same_elements(read, outs[k])) and overlap.may_overlap(
-                        read, outs[k]
-                    ):
-                        conflicting.add(k)
-        return sorted(conflicting)
+        def run(stream: int, table: list[int], arrays: list[Any]) -> None:
+            values: list[Any] = []
+            for places, pack_scalars, tail in parts:
+                values += [table[slot] + offset for slot, offset in places]
+                if pack_scalars:
+                    values.append(pack_scalars(arrays))
+                values += tail
+            (launch if observer.current is None else observed())(stream, *values)
+
+        return run
+
+    def _call_runner(self, step: CallStep, specs: Sequence[Spec]) -> Callable[[int, list[int], list[Any]], None]:
+        frontend = self.frontend
+
+        def run(stream: int, table: list[int], arrays: list[Any]) -> None:
+            found = step.call.run([frontend.strided(arrays[slot], view) for slot, view in step.reads], arrays)
+            for k, (slot, wanted) in step.results:
+                array, view = found[k], frontend.library.view(found[k])
+                if not overlap.same_elements(view._replace(pointer=view.pointer % PACK_BYTES), wanted):
+                    array = frontend.library.allocate(wanted.shape, wanted.strides, wanted.dtype, self.device)
+                    array[...] = found[k]
+                dtype, shape, strides = specs[slot - len(self._views)]
+                arrays[slot] = frontend.strided(array, ArrayView(0, shape, strides, dtype, self.device))
+                table[slot] = frontend.pointer_of(array)
+
+        return run
 
 
 def _geometry(view: ArrayView) -> ArrayView:
     """Without the array itself, which a cache must not keep alive. Of its address, only the alignment is left."""
     return view._replace(pointer=view.pointer % PACK_BYTES, owner=None)
-
-
-def _check_outs(recording: Recording, outs: Sequence[ArrayView]) -> None:
-    if len(outs) != len(recording.results):
-        raise InputError(f"out= has {len(outs)} arrays, but the function gives {len(recording.results)}.")
-    for k, (out, (_, spec)) in enumerate(zip(outs, recording.results, strict=True)):
-        if (out.shape, out.dtype) != (spec.shape, spec.dtype):
-            raise InputError(
-                f"out[{k}] is {out.dtype}{list(out.shape)}, but the result is {spec.dtype}{list(spec.shape)}. "
-                "Pass an array that matches, or cast inside the function."
-            )
-        if out.readonly:
-            raise InputError(f"out[{k}] is read-only. Pass an array that can be written.")
-        if overlap.may_overlap_itself(out):
-            raise InputError(f"Elements of out[{k}] share memory, as in a broadcast view. Pass a dense array.")

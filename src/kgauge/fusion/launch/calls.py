@@ -12,6 +12,8 @@ from kgauge.fusion.frontends.frontend import Frontend
 from kgauge.fusion.frontends.symbols import is_number
 from kgauge.fusion.launch.binding import Binding, Runner
 from kgauge.runtime.arrays.libraries import NATIVE, library_of
+from kgauge.runtime.arrays.view import ArrayView, common_device
+from kgauge.runtime.device import HOST
 
 Form = tuple[tuple[str, ...], int]
 """How flat arguments end: the names of those given by keyword, and then the number of outs."""
@@ -23,6 +25,17 @@ class CallingFrontend(Frontend):
     def runner(self, binding: Binding, args: Sequence[Any]) -> Runner:
         """`binding.run`, with whatever the library adds to a call, such as autograd."""
         return binding.run
+
+    def seed(self, device: int, *, fresh: bool = True) -> Any:
+        """An array of one int64. A fresh one is drawn from the library's generator."""
+        raise NotImplementedError
+
+    def likeness(self, arrays: Sequence[Any]) -> Callable[..., bool] | None:
+        """A quick check that other arrays have all that `signature` reads of these, but for their addresses."""
+        return None
+
+    def mark_written(self, arrays: Sequence[Any]) -> None:
+        """Tell the library, before a kernel changes them."""
 
     def shortcut(self, binding: Binding, args: Sequence[Any]) -> Callable[[Sequence[Any]], Any] | None:
         """A quicker way to make the same call again. Given arguments that differ in any way, it returns None."""
@@ -48,6 +61,14 @@ def call_with(function: Callable[..., Any], args: Sequence[Any], form: Form | No
 
 def is_array(value: Any) -> bool:
     return library_of(value) is not None and not is_number(value)
+
+
+def views_of(frontend: Frontend, args: Sequence[Any]) -> tuple[list[ArrayView | None], int]:
+    """And their device. Beside GPU tensors, a 0-d CPU tensor is a number."""
+    views = [frontend.library.view(arg) if is_array(arg) else None for arg in args]
+    if frontend.library.name == "torch" and any(view and view.device != HOST for view in views):
+        views = [None if view and view.device == HOST and not view.shape else view for view in views]
+    return views, common_device([view for view in views if view])
 
 
 def _is_constant(value: Any) -> bool:

@@ -7,9 +7,9 @@ from typing import Any
 import cupy
 
 from kgauge.compat.cupy import fusing
-from kgauge.fusion.frontends.frontend import Refusal, Spec, plain_key
-from kgauge.fusion.frontends.numpy.traced import TracedArray, apply
-from kgauge.fusion.frontends.traced import NOT_POINTWISE
+from kgauge.fusion.frontends.frontend import Refusal, Spec, plain_key, repeats
+from kgauge.fusion.frontends.numpy.traced import ArrayTracer, TracedArray, apply
+from kgauge.fusion.frontends.traced import UNKNOWN_OPERATION
 from kgauge.fusion.launch.numpy import ArrayFrontend
 from kgauge.runtime.arrays.cupy import LIBRARY
 from kgauge.runtime.arrays.numpy import from_numpy_dtype
@@ -35,19 +35,22 @@ class _History:
         return traced.__cupy_override_elementwise_kernel__(ufunc, *args, **kwargs)
 
     def call_reduction(self, kernel: Any, *args: Any, **kwargs: Any) -> Any:
-        raise Refusal(f"the reduction {kernel.name.removeprefix('cupy_')}", NOT_POINTWISE)
+        raise Refusal(f"the reduction {kernel.name.removeprefix('cupy_')}", UNKNOWN_OPERATION)
+
+
+class _CupyTracer(ArrayTracer):
+    def running(self) -> contextlib.AbstractContextManager[Any]:
+        return fusing(_History())
 
 
 class CupyFrontend(ArrayFrontend):
+    tracer = _CupyTracer
     library = LIBRARY
     array_type = cupy.ndarray
 
     def sample(self, spec: Spec, device: int) -> Any:
         # Empty, so that nothing is compiled, launched or allocated. CuPy's results are in C order in any case.
         return self.library.allocate((0,), (1,), spec.dtype, device)
-
-    def tracing(self) -> contextlib.AbstractContextManager[Any]:
-        return fusing(_History())
 
     def run_on_samples(
         self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], device: int
@@ -69,6 +72,8 @@ class CupyFrontend(ArrayFrontend):
             else:
                 pointers.append(0)
                 key.append(plain_key(x))
+        if len(set(pointers)) < len(pointers):
+            key += repeats(args, pointers)
         return tuple(key), pointers
 
     def pointer_of(self, array: Any) -> int:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from kgauge.fusion.codegen.emit import SCALAR_BYTES
+from kgauge.fusion.frontends.tracing import Constant
 from kgauge.fusion.plan import Plan
 from kgauge.runtime import observer
 from kgauge.runtime.bounded import BoundedDict
@@ -25,13 +26,13 @@ class ScalarMisfit(Exception):
 
 
 @functools.lru_cache(maxsize=256)
-def _load(platform: Platform, program: Program) -> Function:
+def load(platform: Platform, program: Program) -> Function:
     """A new shape usually means the same program, and this skips hashing its text."""
     return platform.load(program)
 
 
 def make_launch(plan: Plan, platform: Platform) -> Launch:
-    function = _load(platform, plan._program)
+    function = load(platform, plan._program)
     launch = function.bind(plan._config, plan._head_format, plan._tail)
     if plan._shape.tensor_maps:
         launch = _with_tensor_maps(launch, plan, platform)
@@ -40,7 +41,7 @@ def make_launch(plan: Plan, platform: Platform) -> Launch:
 
 def make_observed_launch(plan: Plan, platform: Platform) -> Launch:
     """The slower way, through whatever watches launches."""
-    function, head = _load(platform, plan._program), struct.Struct("<" + plan._head_format)
+    function, head = load(platform, plan._program), struct.Struct("<" + plan._head_format)
 
     def launch(stream: int, *values: Any) -> None:
         arguments = [head.pack(*values) + plan._tail]
@@ -77,4 +78,7 @@ def scalar_packer(
         except (struct.error, ArithmeticError, TypeError, ValueError):
             raise ScalarMisfit from None
 
+    if all(isinstance(get, Constant) for get in getters):
+        fixed = packed(())
+        return lambda args: fixed
     return packed

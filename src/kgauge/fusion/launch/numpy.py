@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from kgauge.errors import InputError
-from kgauge.fusion.frontends.frontend import Spec, plain_key
-from kgauge.fusion.frontends.numpy.traced import TracedArray
+from kgauge.fusion.frontends.frontend import Spec, plain_key, repeats
+from kgauge.fusion.frontends.numpy.traced import ArrayTracer
 from kgauge.fusion.ir.graph import CastRule
 from kgauge.fusion.launch.binding import Binding, Runner
 from kgauge.fusion.launch.calls import CallingFrontend
@@ -19,7 +19,7 @@ from kgauge.runtime.dtypes import DType
 
 
 class ArrayFrontend(CallingFrontend):
-    traced_type = TracedArray
+    tracer = ArrayTracer
     array_type: type
 
     def promote(self, *operands: Any) -> Any:
@@ -56,21 +56,22 @@ class NumpyFrontend(ArrayFrontend):
 
     def signature(self, args: Sequence[Any]) -> tuple[Any, list[int]]:
         pointers = [self.pointer_of(x) if issubclass(type(x), np.ndarray) else 0 for x in args]
-        return tuple(
+        key = [
             (type(x), x.shape, x.strides, x.dtype, x.flags.writeable, pointer & 15) if pointer else plain_key(x)
             for x, pointer in zip(args, pointers, strict=True)
-        ), pointers
+        ]
+        return (*key, *repeats(args, pointers)), pointers
 
     def pointer_of(self, array: Any) -> int:
         return int(array.__array_interface__["data"][0])
 
     def runner(self, binding: Binding, args: Sequence[Any]) -> Runner:
-        run, recording = binding.run, binding.recording
+        recording = binding.recording
         if binding.outs or all(result.spec.shape for result in recording.results):
-            return run
+            return binding.run
         # NumPy gives a 0-d result as a scalar.
         return lambda pointers, args: recording.rebuild(
-            [x if x.ndim else x[()] for x in recording.flatten(run(pointers, args))]
+            [x if x.ndim else x[()] for x in binding.compute(pointers, args)], args
         )
 
 

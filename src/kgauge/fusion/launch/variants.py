@@ -2,11 +2,13 @@
 
 import contextlib
 import hashlib
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from kgauge.errors import ScheduleError
 from kgauge.fusion.launch.binding import Binding
+from kgauge.fusion.launch.calls import CallingFrontend
 from kgauge.fusion.launch.launcher import ScalarMisfit
 from kgauge.fusion.schedule.base import Knobs
 from kgauge.tuner.resolver import choose_config
@@ -20,15 +22,15 @@ _SPACE: dict[str, list[Knobs]] = {
 }
 
 
-def fastest(default: Binding, args: Sequence[Any]) -> tuple[Binding, bool]:
+def fastest(default: Binding, frontend: CallingFrontend, args: Sequence[Any]) -> tuple[Binding, bool]:
     """The fastest variant of `default`, and whether that is final rather than a stand-in until tuning is possible."""
     if not default.plan.grid:
         return default, True
-    args = args[: len(default.arguments)]  # candidates write to arrays of their own, never to the caller's outs
+    # Candidates write to arrays of their own, never to the caller's, and leave the generator alone.
+    draws = default.recording.draws
+    args = (*args[: len(default.arguments) - draws], *([frontend.seed(default.device, fresh=False)] if draws else []))
     try:
-        for kernel in default._kernels:
-            if kernel.pack_scalars:
-                kernel.pack_scalars(args)
+        default.check_scalars(args)
     except ScalarMisfit:  # this call will be traced with its values, and tuned then
         return default, False
     forced = default.options.schedule
@@ -40,7 +42,7 @@ def fastest(default: Binding, args: Sequence[Any]) -> tuple[Binding, bool]:
             variants[schedule, knobs] = _variant(default, schedule, knobs, outs=False)
     if not variants:
         return default, True
-    pointers = default.frontend.signature(args)[1]
+    pointers = frontend.signature(args)[1]
 
     def chosen(schedule: str, **knobs: Any) -> Binding:
         return variants[schedule, Knobs(**knobs)]
@@ -53,7 +55,9 @@ def fastest(default: Binding, args: Sequence[Any]) -> tuple[Binding, bool]:
         [{"schedule": schedule, **knobs._asdict()} for schedule, knobs in variants],
         tuple(arg for arg, view in zip(args, default.arguments, strict=True) if view),
         name=f"fuse {default.options.code.name.removeprefix('kg_')}",
-        source=hashlib.sha256("".join(plan.source for plan in default.plan.kernels).encode()).hexdigest(),
+        source=hashlib.sha256(
+            re.sub(r"(?m)^#line .*", "", "".join(plan.source for plan in default.plan.kernels)).encode()
+        ).hexdigest(),
         build=lambda config: chosen(**config).run,
         writes=(),
     )
@@ -69,5 +73,8 @@ def fastest(default: Binding, args: Sequence[Any]) -> tuple[Binding, bool]:
 
 def _variant(binding: Binding, schedule: str, knobs: Knobs, *, outs: bool) -> Binding:
     options = binding.options._replace(schedule=schedule, knobs=knobs)
-    fixed = binding.recording, binding.frontend, binding.device, binding.info
-    return Binding(*fixed, options, binding.arguments, binding.outs if outs else ())
+    return (
+        binding.varied(None, options, outs=binding.outs)
+        if outs
+        else binding.varied(binding.recording.without_writes(), options)
+    )

@@ -126,7 +126,7 @@ def _runs(operands: Sequence[tuple[T, int, int | None]]) -> list[list[T]]:
         alike[array, operand.dtype, operand.place.strides][operand.place.offset] = operand
     runs = []
     for operand, array, address in operands:
-        (offset, strides), size = operand.place, operand.dtype.itemsize
+        offset, strides, size = operand.place.offset, operand.place.strides, operand.dtype.itemsize
         count, others = min(filter(None, map(abs, strides)), default=0), alike[array, operand.dtype, strides]
         if count in (2, 4) and count * size <= 8 and address is not None and address % (count * size) == 0:
             run = [others[offset + k] for k in range(count) if offset + k in others]

@@ -121,7 +121,7 @@ def _logaddexp2(a: Any, b: Any) -> Expr:
 
 
 def _gelu_backward(g: Any, x: Any, *, approximate: str = "none") -> Expr:
-    square = term(x) * x
+    square: Expr = term(x) * x
     if approximate != "tanh":
         return term(g) * (Expr("normal_cdf", x) + term(x) * (2 * math.pi) ** -0.5 * Expr("exp", square * -0.5))
     s = Expr("sigmoid", term(x) * _GELU_SLOPE * (square * _GELU_CUBIC + 1))

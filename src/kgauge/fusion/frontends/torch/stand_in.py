@@ -32,6 +32,7 @@ def _refusing(what: str, cure: str) -> Callable[..., NoReturn]:
 
 
 _OUTSIDE = "Do it outside the fused function."
+_NO_GRAD = _refusing("a use of .grad", "Pass the gradient as an argument.")
 
 
 class TracedTensor(torch.Tensor):  # type: ignore[misc]
@@ -39,8 +40,7 @@ class TracedTensor(torch.Tensor):  # type: ignore[misc]
     _traced: Traced
     _literal: tuple[Callable[[], Any], int] | None = None  # makes its value, until its storage is written again
 
-    @staticmethod
-    def __new__(cls: Any, traced: Traced, device: Any) -> Self:  # type: ignore[misc]
+    def __new__(cls, traced: Traced, device: Any) -> Self:
         dtype, shape, strides = traced._spec
         self: Self = compat.tensor_without_data(cls, shape, strides, traced._offset, to_torch_dtype(dtype), device)
         self._traced = traced
@@ -59,7 +59,7 @@ class TracedTensor(torch.Tensor):  # type: ignore[misc]
     numpy = __array__ = _refusing("a use of an array's value in Python", "Use torch's functions on the tensor instead.")
     data_ptr = untyped_storage = storage_offset = _refusing("a use of a tensor's memory", _OUTSIDE)
     backward = retain_grad = _refusing("a backward pass inside the function", _OUTSIDE)
-    grad = property(*[_refusing("a use of .grad", "Pass the gradient as an argument.")] * 2)
+    grad = property(_NO_GRAD, _NO_GRAD)
     data = property(torch.Tensor.data.__get__, _refusing("an assignment to .data", "Use .data.copy_() instead."))
 
     def __bool__(self) -> bool:

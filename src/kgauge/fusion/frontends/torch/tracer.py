@@ -1,6 +1,6 @@
 """Traces a torch function below autograd, where it is a sequence of ATen operators.
 
-torch decides what the function means: aliases, modes, autocast and gradients are all settled before an operator arrives.
+torch decides what the function means: aliases, modes, autocast and gradients are settled before an operator arrives.
 """
 
 import contextlib
