@@ -92,11 +92,13 @@ class _Walk:
         self.guards: list[Guard] = []
         self.tensors: dict[tuple[int, str], tuple[dict[str, Any], str]] = {}
         self._guarded: set[tuple[int, Any]] = set()
-        seen: dict[tuple[int, bool, bool], Any] = {}
+        seen: dict[tuple[object, bool, bool], Any] = {}
         pending = collections.deque([_Reached(function, "", True)])
         while pending:
             value, path, whole, named = at = pending.popleft()
-            if type(value) in _PLAIN or is_number(value) or is_stand_in(value) or (id(value), whole, named) in seen:
+            # A bound method is made anew each time that it is read.
+            identity = (id(value.__func__), id(value.__self__)) if type(value) is types.MethodType else id(value)
+            if type(value) in _PLAIN or is_number(value) or is_stand_in(value) or (identity, whole, named) in seen:
                 continue
             if library_of(value) is not None and named:
                 raise FuseError(
@@ -106,7 +108,7 @@ class _Walk:
                 raise FuseError(
                     f"Cannot fuse a function that reaches over {_MAX_VALUES:,} objects. Pass it what it needs."
                 )
-            seen[id(value), whole, named] = value
+            seen[identity, whole, named] = value
             pending += () if library_of(value) else self._parts(at)
 
     def _guard(self, owner: Any, read: Callable[[Any], Any], key: Any) -> Any:
@@ -191,6 +193,8 @@ class _Walk:
             )
         elif not is_users and at.named:
             self._guard_mode(function)
+            if isinstance(owner := getattr(function, "__self__", None), dict | list | set):  # such as a dict's get
+                yield at._replace(value=owner, whole=True)
         # A library's function matters only for what it wraps.
         for name, cell in cells(function) if isinstance(function, types.FunctionType) and at.named else ():
             if is_users or callable(cell_content(cell)):
@@ -305,6 +309,8 @@ class _Walk:
                 self._guard(value, read, name)
             elif isinstance(first, types.MethodType) and not _is_fixed_package(getattr(first, "__module__", None)):
                 self._guard(value, lambda name: getattr(_attribute(value, name), "__func__", None), name)
+            elif not isinstance(first, types.MethodType):
+                continue
             if name != "__init__" or isinstance(value, type):
                 reached = self._by_name(first, at, name, name in wanted)
                 yield reached._replace(whole=True) if name in _WHEN_CALLED else reached

@@ -60,6 +60,9 @@ class Binding:
         results = self.recording.results
         if self.outs and len(self.outs) != len(results):
             raise InputError(f"out= has {len(self.outs)} arrays, but the function gives {len(results)}.")
+        for position in self.written:
+            if (view := self._views[position]) and view.readonly:
+                raise InputError(f"{self._name(position)} is read-only. Pass an array that can be written.")
         for k, (out, (_, spec)) in enumerate(zip(self.outs, results, strict=False)):
             if (out.shape, out.dtype) != (spec.shape, spec.dtype):
                 raise InputError(
@@ -68,9 +71,6 @@ class Binding:
                 )
             if overlap.may_overlap_itself(out):
                 raise InputError(f"Elements of out[{k}] share memory, as in a broadcast view. Pass a dense array.")
-        for position in self.written:
-            if (view := self._views[position]) and view.readonly:
-                raise InputError(f"{self._name(position)} is read-only. Pass an array that can be written.")
 
     def _name(self, position: int) -> str:
         return f"argument {position}" if position < len(self.arguments) else f"out[{position - len(self.arguments)}]"
