@@ -4,10 +4,11 @@ import textwrap
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from kgauge.fusion.frontends.numpy.functions import NUMPY_FUNCTIONS
-from kgauge.fusion.frontends.torch.functions import FUNCTIONS
+from kgauge.fusion.frontends.torch.elementwise import ELEMENTWISE
+from kgauge.fusion.frontends.torch.random import RANDOM
+from kgauge.fusion.frontends.torch.structural import STRUCTURAL
 from kgauge.fusion.ir.operators import OPERATORS, Kind
 
 PAGE = Path(__file__).parent.parent / "docs" / "operators.md"
@@ -24,19 +25,26 @@ rounded as eager would round them.
 |---|---:|---|---|---|
 """
 TAIL = """
-## Spellings
+## Library functions
 
 All of Python's arithmetic, bitwise and comparison operators work on every library's arrays.
 
-**torch**, as functions, methods, `torch.nn.functional` and `torch.special`:
+**torch.** Any function, method or module works if torch carries it out with views and with these ATen operators, in
+place or not. So do the many that torch itself builds from them, such as `square`, `isclose`, `pad` and `dropout`.
 
-{torch}
+Elementwise: {elementwise}
 
-**NumPy and CuPy**, with their array API aliases; also SciPy's `erf`, `erfc`, `expit` and `ndtr`:
+Making and moving: {structural}
+
+Random: {random}
+
+**NumPy and CuPy**, with their array API aliases; also SciPy's `erf`, `erfc`, `erfcx`, `erfinv`, `expit`, `gammaln`,
+`digamma`, `ndtr` and `ndtri`:
 
 {numpy}
 
-On CuPy arrays, call `nan_to_num` and the `*_like` functions through `numpy`, since CuPy's own cannot be traced.
+Slices, transposes, `reshape`, `split`, `flip`, `concatenate` and `stack` work too. On CuPy arrays, call `nan_to_num`,
+`concatenate`, `stack` and the `*_like` functions through `numpy`, since CuPy's own cannot be traced.
 """
 
 
@@ -48,18 +56,15 @@ def row(op):
     return f"| `{op.name}` | {op.arity} | {types} | {error} | {', '.join(notes)} |\n"
 
 
-def names(spellings, *namespaces):
-    known = [
-        name for name in sorted(spellings) if not name.startswith("_") and any(hasattr(n, name) for n in namespaces)
-    ]
-    return textwrap.fill(", ".join(f"`{name}`" for name in known), 120)
+def listed(names):
+    known = sorted({name.rstrip("_") for name in names if not name.startswith("_") and not name.endswith("backward")})
+    return textwrap.fill(", ".join(f"`{name}`" for name in known), 100)
 
 
 def page():
-    spelt_in_torch = [*FUNCTIONS, "glu", "logsigmoid", "prelu", "softsign", "tanhshrink"]
-    in_torch = names(spelt_in_torch, torch, torch.Tensor, torch.special, torch.nn.functional)
-    rows = "".join(map(row, OPERATORS.values()))
-    return HEAD + rows + TAIL.format(torch=in_torch, numpy=names(NUMPY_FUNCTIONS, np, np.ndarray))
+    tables = {"elementwise": ELEMENTWISE, "structural": STRUCTURAL.keys() - ELEMENTWISE.keys(), "random": RANDOM}
+    tables["numpy"] = [name for name in NUMPY_FUNCTIONS if hasattr(np, name) or hasattr(np.ndarray, name)]
+    return HEAD + "".join(map(row, OPERATORS.values())) + TAIL.format(**{k: listed(v) for k, v in tables.items()})
 
 
 if __name__ == "__main__":

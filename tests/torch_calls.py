@@ -9,13 +9,13 @@ _UNARY = """
     abs acos acosh arccos arccosh arcsin arcsinh arctan arctanh asin asinh atan atanh absolute bitwise_not ceil clone
     conj cos cosh deg2rad detach erf erfc exp exp2 expm1 fix floor frac isfinite isinf isnan isneginf isposinf log
     log10 log1p log2 logical_not logit nan_to_num neg negative ones_like positive rad2deg reciprocal relu round rsqrt
-    sgn sigmoid sign signbit sin sinh sqrt square tan tanh trunc zeros_like
+    sgn sigmoid sign signbit sin sinh sqrt square tan tanh trunc zeros_like angle digamma erfinv i0 lgamma sinc
 """
 _BINARY = """
     add arctan2 atan2 bitwise_and bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor copysign div divide eq
     float_power floor_divide fmax fmin fmod ge greater greater_equal gt heaviside hypot le less less_equal logaddexp
     logical_and logical_or logical_xor lt max maximum min minimum mul multiply ne nextafter not_equal pow remainder
-    rsub sub subtract true_divide xlogy
+    rsub sub subtract true_divide xlogy gcd isclose lcm logaddexp2
 """
 _ACTIVATIONS = """
     celu elu gelu hardshrink hardsigmoid hardswish hardtanh leaky_relu logsigmoid mish relu6 selu silu softplus
@@ -35,7 +35,11 @@ CALLS = {
     **{f"operator {name}": getattr(operator, name) for name in _OPERATORS.split()},
     **{f"operator {name}": _unary(getattr(operator, name)) for name in ("neg", "pos", "abs", "invert")},
     "expit": _unary(torch.special.expit),
-    "ndtr": _unary(torch.special.ndtr),
+    **{name: _unary(getattr(torch.special, name)) for name in ("ndtr", "ndtri", "log_ndtr", "erfcx", "entr", "i1")},
+    "ldexp": lambda a, b: torch.ldexp(a, b.clamp(-9, 9)),
+    "ldexp whole": lambda a, b: torch.ldexp(a, (b > 1).int() * 3),
+    "mantissa": lambda a, b: torch.frexp(a).mantissa,
+    "exponent": lambda a, b: torch.frexp(a.nan_to_num()).exponent,
     "xlog1py": torch.special.xlog1py,
     "gelu tanh": lambda a, b: F.gelu(a, approximate="tanh"),
     "softplus beta": lambda a, b: F.softplus(a, beta=2, threshold=5),

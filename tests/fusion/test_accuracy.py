@@ -17,6 +17,11 @@ def gelu_tanh(x):
     return x * special.expit(2 * np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))
 
 
+def sinc(x):
+    nearest = np.rint(x)
+    return np.where(x == 0, 1, np.sin(np.pi * (x - nearest)) * (1 - nearest % 2 * 2) / (np.pi * x))
+
+
 LIBM = "sqrt exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh"
 REFERENCES = {
     **{name: (getattr(torch, name), getattr(np, name)) for name in LIBM.split()},
@@ -24,7 +29,14 @@ REFERENCES = {
     "erf": (torch.erf, special.erf),
     "erfc": (torch.erfc, special.erfc),
     "sigmoid": (torch.sigmoid, special.expit),
-    "normal_cdf": (torch.special.ndtr, special.ndtr),
+    "erfinv": (torch.erfinv, special.erfinv),
+    "erfcx": (torch.special.erfcx, special.erfcx),
+    "normal_quantile": (torch.special.ndtri, special.ndtri),
+    "lgamma": (torch.lgamma, lambda x: special.gammaln(np.where(np.isinf(x), np.inf, x))),
+    "digamma": (torch.digamma, special.digamma),
+    "bessel_i0": (torch.i0, lambda x: np.where(np.isinf(x), np.nan, special.i0(x))),
+    "bessel_i1": (torch.special.i1, lambda x: np.where(np.isinf(x), np.nan, special.i1(x))),
+    "sinc": (torch.sinc, sinc),
     "silu": (F.silu, lambda x: x * special.expit(x)),
     "gelu": (F.gelu, lambda x: x * special.ndtr(x)),
     "gelu_tanh": (lambda x: F.gelu(x, approximate="tanh"), gelu_tanh),
@@ -55,7 +67,7 @@ def test_every_16_bit_value_is_within_one_ulp(device, dtype):
 
 
 def test_the_reference_covers_every_approximation():
-    assert {op.name for op in OPERATORS.values() if op.fast} <= REFERENCES.keys()
+    assert {op.name for op in OPERATORS.values() if op.fast} <= {*REFERENCES, "normal_cdf"}
 
 
 def spread_values(seed):
@@ -110,5 +122,13 @@ def test_cbrt_is_within_the_stated_error(library):
     assert not len(mismatches(got, np.cbrt(values.astype(np.float64)), **stated_error("cbrt")))
 
 
+@pytest.mark.parametrize("library", ["numpy", pytest.param("cupy", marks=pytest.mark.gpu)])  # torch's is 1 + erf
+def test_the_normal_distribution_is_within_the_stated_error(library):
+    ndtr = special.ndtr if library == "numpy" else pytest.importorskip("cupyx.scipy.special").ndtr
+    values = spread_values(0)
+    got = to_numpy(kg.fuse(lambda x: ndtr(x))(to_library(values, library, None)))
+    assert not len(mismatches(got, special.ndtr(values.astype(np.float64)), **stated_error("normal_cdf")))
+
+
 def test_every_stated_error_has_a_reference():
-    assert {op.name for op in OPERATORS.values() if op.ulps} <= {*REFERENCES, *OTHER_REFERENCES, "cbrt"}
+    assert {op.name for op in OPERATORS.values() if op.ulps} <= {*REFERENCES, *OTHER_REFERENCES, "cbrt", "normal_cdf"}

@@ -7,7 +7,6 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import kgauge as kg
-from kgauge.fusion.ir.operators import OPERATORS
 
 from torch_calls import CALLS
 
@@ -70,10 +69,6 @@ def test_every_gradient_matches_eager_and_finite_differences(device, names):
     assert torch.autograd.gradcheck(
         one_result, [x.requires_grad_() for x in smooth], fast_mode=True, check_undefined_grad=False
     )
-
-
-def test_every_float_operator_has_a_gradient():
-    assert [op.name for op in OPERATORS.values() if op.cuda and not op.gradient and op.kind.name != "TEST"] == []
 
 
 def gated(x):

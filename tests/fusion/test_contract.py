@@ -77,7 +77,7 @@ def test_outs_may_swap_inputs_and_differ_in_shape(backend):
 def test_the_other_half_of_a_row_needs_no_temporary(monkeypatch):
     from kgauge.fusion.launch.binding import Binding
 
-    monkeypatch.delattr(Binding, "_temporary")
+    monkeypatch.delattr(Binding, "_detour")
     x = np.ones((4, 16), "f")
     kg.fuse(lambda x: x * 3)(x[:, :8], out=x[:, 8:])
     assert x.sum() == 4 * 8 * 4

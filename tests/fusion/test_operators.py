@@ -193,10 +193,10 @@ def test_integer_division_by_zero_does_not_crash(device):
 def test_these_tests_reach_every_row_of_the_table():
     reached = set()
     for library, calls in (("torch", CALLS), ("numpy", array_calls(np))):
-        for dtype in ("int32", "float32"):
+        for dtype in ("int32", "float32", "float16"):
             a = to_library(np.ones(2, dtype), library, "cpu")
             with np.errstate(all="ignore"):
                 for name in supported(calls, a, a):
-                    recording = kg.fuse(calls[name])._bind((a, a), None, symbolic=True).recording
-                    reached |= {node.op for node in recording.builder.nodes}
+                    recording = kg.fuse(calls[name])._bind((a, a), None, 0)[0].recording
+                    reached |= {node.op for node in recording.graph.nodes}
     assert not OPERATORS.keys() - reached

@@ -15,20 +15,25 @@ WEIGHT = torch.ones(3)
     ("function", "what"),
     [
         (lambda x: x - x.mean(), "mean"),
-        (lambda x: x.data * 2, "Tensor.data"),
+        (lambda x: x.grad, "a use of .grad"),
+        (lambda x: x * getattr(x, "scale", 1), "the attribute scale"),
+        (lambda x: x * x.data_ptr(), "a tensor's memory"),
+        (lambda x: torch._neg_view(x), "neg_view"),
+        (lambda x: x.view(torch.int8), "a dtype of another size"),
+        (lambda x: x.unsqueeze_(0), "an argument's shape"),
+        (lambda x: x.as_strided([1], [1], 1), "as_strided"),
+        (lambda x: x.expand(2, 3).add_(1), "share memory"),
+        (lambda x: x.index_put_((x.long(),), x), "by an index array"),
+        (lambda x: torch.rand(3, generator=torch.Generator()) + x, "generator"),
         (lambda x: torch.sum(x), "sum"),
-        (lambda x: x.max(), "max with these arguments"),
-        (lambda x: torch.max(x, 0), "max with these arguments"),
+        (lambda x: x.max(), "max"),
+        (lambda x: torch.max(x, 0), "max"),
         (lambda x: F.softmax(x, -1), "softmax"),
-        (lambda x: x[x > 0], "indexing by an array"),
-        (lambda x: x[[0, 1]], "indexing by an array"),
+        (lambda x: x[x > 0], "indexing by a mask"),
         (lambda x: x if x > 0 else -x, "a branch on an array's value"),
         (lambda x: math.sin(x), "an array's value"),
-        (lambda x: torch.lgamma(x), "lgamma"),
+        (lambda x: torch.special.zeta(x, x), "zeta"),
         (lambda x: x @ x, "matmul"),
-        (lambda x: x.mul_(2), "in-place mul_ on an input"),
-        (lambda x: F.dropout(x), "dropout"),
-        (lambda x: x + torch.rand(3), "an array that is not an argument"),
         (lambda x: x * 1j, "complex"),
         (lambda x: x & x, "raised"),
     ],
@@ -49,13 +54,12 @@ def test_numpy_refusals(function, what):
 
 
 def test_an_array_from_outside_is_never_frozen_in():
-    layer, scale, table = torch.nn.PReLU(), torch.tensor(2.0), np.ones(2)
+    scale, table = torch.tensor(2.0), np.ones(2)
     for function in (
         lambda x: x * WEIGHT,
         lambda x: x * scale,
         lambda x: x * float(table[0]),
         lambda x: x * WEIGHT.sum(),
-        layer,
     ):
         with pytest.raises(kg.FuseError, match="Pass it as an argument"):
             kg.fuse(function)(torch.ones(3))

@@ -42,7 +42,7 @@ class Differentiable:
             kept = [x.clone() if k in written and k in self.saved else x for k, x in enumerate(args)]
             results = list(_Function.apply(self, pointers, *kept))
         write_back([args[k] for k in written], results[len(recording.results) :])
-        return recording.rebuild(results, args)
+        return recording.rebuild(results[: len(recording.results)], args)
 
     def gradients(self, args: Sequence[Any], result_gradients: Sequence[Any]) -> list[Any]:
         """One for each argument, or None. In `args`, a tensor that was not saved may be None."""

@@ -141,7 +141,7 @@ def call_in_graph(handle: str, names: Sequence[str], out_count: int, *args: Any)
     if outs:
         results = [out.copy_(result) for out, result in zip(outs, results[:end], strict=True)]
     assert site.rebuild is not None
-    return site.rebuild(results, args)
+    return site.rebuild(results[:end], args)
 
 
 def _forward(name: str, tensors: list[Any], numbers: list[Any], seed: Any) -> list[Any]:

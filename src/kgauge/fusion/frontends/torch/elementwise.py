@@ -17,7 +17,7 @@ from kgauge.runtime.arrays.torch import to_torch_dtype
 from kgauge.runtime.device import HOST
 
 _SAME_NAME = """
-    reciprocal remainder fmod abs sign copysign maximum minimum fmax fmin floor ceil trunc isnan isinf signbit gcd ldexp
+    reciprocal remainder fmod abs sign copysign maximum minimum fmax fmin floor ceil trunc isnan isinf signbit gcd
     bitwise_and bitwise_or bitwise_xor sqrt rsqrt hypot exp exp2 expm1 log log2 log10 log1p logaddexp sin cos tan asin
     acos atan atan2 sinh cosh tanh asinh acosh atanh sinc erf erfc erfinv lgamma digamma sigmoid silu mish relu
     hardsigmoid hardswish where
@@ -30,8 +30,7 @@ _RENAMED = {
     **dict.fromkeys(("__rshift__", "bitwise_right_shift"), "right_shift"),
     **{"bitwise_not": "invert", "neg": "negative", "sgn": "sign", "nextafter": "next_after"},
     **{"clamp_min": "maximum", "clamp_max": "minimum"},
-    **{"special_erfcx": "erfcx", "special_ndtri": "normal_quantile", "i0": "bessel_i0", "special_i1": "bessel_i1"},
-    **{"special_modified_bessel_i0": "bessel_i0", "special_modified_bessel_i1": "bessel_i1"},
+    **{"special_erfcx": "erfcx", "special_ndtri": "normal_quantile"},
 }
 _USUAL_EXPONENTS = (1, 3, -1, -2, 0.5, -0.5)  # never parameters, which would compile pow in
 _GELU_SLOPE, _GELU_CUBIC = 1.5957691216057308, 0.044715
@@ -115,6 +114,10 @@ def _log_ndtr(x: Any) -> Expr:
     return where("less", x, -1, Expr("log", Expr("erfcx", -t) / 2) - t * t, Expr("log1p", -Expr("erfc", t) / 2))
 
 
+def _bessel(op: str, x: Any) -> Expr:
+    return Expr("where", Expr("isinf", x), math.nan, Expr(op, x))  # torch's formula divides one infinity by another
+
+
 def _logaddexp2(a: Any, b: Any) -> Expr:
     rest = Expr("log1p", Expr("exp2", -Expr("abs", term(a) - b))) * (1 / math.log(2))
     return where("equal", a, b, term(a) + 1, Expr("maximum", a, b) + rest)
@@ -158,6 +161,9 @@ ELEMENTWISE: dict[str, Callable[..., Expr]] = {
     "div": _divide,
     "floor_divide": functools.partial(_divide, rounding_mode="floor"),
     "pow": _power,
+    "ldexp": lambda x, e: term(x) * Expr("exp2", e) if e._spec.dtype.kind == "f" else Expr("ldexp", x, e),
+    **dict.fromkeys(("i0", "special_modified_bessel_i0"), functools.partial(_bessel, "bessel_i0")),
+    **dict.fromkeys(("special_i1", "special_modified_bessel_i1"), functools.partial(_bessel, "bessel_i1")),
     "lcm": lambda a, b: Expr("abs", Expr("trunc_divide", a, Expr("gcd", a, b)) * b),
     "addcmul": lambda x, a, b, *, value=1: Expr("multiply_add", Expr("multiply", a, b), Wide(value), x),
     "addcdiv": lambda x, a, b, *, value=1: Expr("multiply_add", Expr("divide", a, b), Wide(value), x),
