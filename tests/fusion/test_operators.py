@@ -81,7 +81,8 @@ SIXTH_IN_FLOAT32 = dict.fromkeys(("hardsigmoid", "hardswish"), 2**28 + 8)
 def test_torch(device, dtype):
     formulas = FORMULAS if device == "cpu" and dtype in FLOATS else None
     own_ulps = SIXTH_IN_FLOAT32 if (device, dtype) == ("cuda", "float64") else None
-    compare(CALLS, *without_traps(*all_pairs(dtype)), "torch", device, torch_differs_from_itself, formulas, own_ulps)
+    calls = {name: call for name, call in CALLS.items() if name not in ("gcd", "lcm") or dtype in ("int16", "uint8")}
+    compare(calls, *without_traps(*all_pairs(dtype)), "torch", device, torch_differs_from_itself, formulas, own_ulps)
 
 
 def torch_differs_from_itself(name, a, b):

@@ -48,7 +48,11 @@ def rope_grouped(x, cos, sin):
     return rope_halves(q, cos, sin), rope_halves(k, cos, sin)
 
 
-@pytest.mark.parametrize("rope", [rope_halves, rope_pairs, rope_partial, rope_grouped])
+def rope_of_two_layouts(x, cos, sin):
+    return x * cos + torch.cat((-x[..., 32:], x[..., :32].contiguous()), -1) * sin
+
+
+@pytest.mark.parametrize("rope", [rope_halves, rope_pairs, rope_of_two_layouts, rope_partial, rope_grouped])
 def test_rope_is_one_kernel_in_each_direction(device, rope, launches):
     x = random(device, 2, 5, 4, 64, dtype=torch.bfloat16).transpose(1, 2).requires_grad_()
     cos, sin = random(device, 2, 5, 64, dtype=torch.bfloat16)
@@ -67,10 +71,10 @@ def test_interleaved_columns_move_as_whole_packs():
 
 
 def test_new_sizes_of_pieces_do_not_compile_again(device):
-    fused, counts = kg.fuse(lambda x, c, s: F.pad(rope_halves(x, c, s), (8, 16))), []
+    fused, counts = kg.fuse(lambda x, c, s: F.pad(rope_halves(x, c, s), (8, 40))), []
     for rows, width in ((3, 32), (50, 128), (7, 48)):
         x, (cos, sin) = random(device, rows, width), random(device, 2, width)
-        torch.testing.assert_close(fused(x, cos, sin), F.pad(rope_halves(x, cos, sin), (8, 16)))
+        torch.testing.assert_close(fused(x, cos, sin), F.pad(rope_halves(x, cos, sin), (8, 40)))
         counts.append(len(platform_on(x.get_device())._functions))
     assert len(set(counts)) == 1
 
@@ -131,7 +135,8 @@ def test_a_cat_of_many_arrays_takes_few_launches(device, launches):
 
 def test_philox_gives_the_published_bits(device):
     source = """#include <kgauge/pointwise/elements.cuh>
-    __global__ void draw(int* out) { const kg::Pack bits = kg::philox(0, 0); for (int k = 0; k < 4; ++k) out[k] = bits.word[k]; }"""
+    __global__ void draw(int* out) { const kg::Pack bits = kg::philox(0, 0);
+      for (int k = 0; k < 4; ++k) out[k] = bits.word[k]; }"""
     kg.Kernel(source, "draw").launch(1, 1, out := torch.zeros(4, dtype=torch.int32, device=device))
     # The first known answer of Random123's test vectors for Philox4x32-10.
     assert [word % 2**32 for word in out.tolist()] == [0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8]
@@ -206,7 +211,7 @@ def test_foreach_is_torchs_adamw_in_few_launches(device, launches):
             assert fused.foreach(params, [p.grad for p in theirs], means, variances, 0.1, step=step) is None
         optimiser.step()
     torch.testing.assert_close(params, theirs)
-    assert launches == ["kg_adamw_foreach"] * 6
+    assert launches == ["kg_adamw_foreach"] * 9  # a launch has room for 74 items
 
 
 def test_foreach_takes_any_items(device):

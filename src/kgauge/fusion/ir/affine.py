@@ -124,6 +124,31 @@ def within(place: Affine, box: Shape, shape: Shape, region: Shape, strides: Shap
     low, high = place.bounds(box)
     if high < 0 or low > sum((n - 1) * old for old, _, n in axes):
         return None
+    try:
+        return _inside(place, box, axes, result)
+    except Split:
+        if _in_a_gap(place, box, axes):
+            return None
+        raise
+
+
+def _in_a_gap(place: Affine, box: Shape, axes: list[tuple[int, int, int]]) -> bool:
+    """It asks from the fastest axis up, since a split there mends every row at once. It may raise `Split`."""
+    reach = 0
+    for at in reversed(range(len(axes))):
+        period, _, n = axes[at]
+        if period > reach + 1 and not any(old % period for old, _, _ in axes[:at]):
+            rest = _divide(place, box, period)[1]
+            low, high = rest.bounds(box)
+            if low > reach:
+                return True
+            if high > reach:
+                raise _cut_at(rest, box, reach + 1)
+        reach += (n - 1) * period
+    return False
+
+
+def _inside(place: Affine, box: Shape, axes: list[tuple[int, int, int]], result: Affine) -> Affine | None:
     split = None
     for old, new, n in axes if axes and axes[-1][0] == 1 else [*axes, (1, 0, 1)]:
         try:

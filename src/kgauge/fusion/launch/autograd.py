@@ -29,7 +29,7 @@ class Differentiable:
         # Only the arguments that the backward kernels read are kept alive: none, for a sum.
         self.saved = [k for k in self._traced.read if k < len(binding.arguments) and binding.arguments[k]]
         self._backwards: BoundedDict[Hashable, _Backward] = BoundedDict(8)
-        self._find_meetings = meetings_finder(binding.arguments, binding.written)
+        self._find_meetings = meetings_finder(binding.distinct, binding.written)
 
     def run(self, pointers: list[int], args: Sequence[Any]) -> Any:
         recording, written = self._original.recording, self._original.written

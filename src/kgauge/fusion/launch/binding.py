@@ -44,6 +44,8 @@ class Binding:
         self.outs = [_geometry(view) for view in outs]
         self._views = [*self.arguments, *self.outs]
         self.written = [*(position for position, _ in recording.writes), *range(len(arguments), len(self._views))]
+        traced = {node.value for node in recording.graph.nodes if node.op == "input"}  # an array passed again is not
+        self.distinct = [view if k in traced else None for k, view in enumerate(self.arguments)] + self.outs
         self._check_targets()
         self._steps = self._make_steps(detoured)
         if self.written and not detoured and has_hazard(self._steps.steps, len(self._views)):
@@ -127,7 +129,7 @@ class Binding:
         if not self.written:
             return self._run_stages
         find, run_stages, choose = (
-            meetings_finder(self._views, self.written),
+            meetings_finder(self.distinct, self.written),
             self._run_stages,
             functools.lru_cache(maxsize=64)(self._for_meetings),
         )

@@ -13,6 +13,7 @@ import torch
 from kgauge.compat import torch as compat
 from kgauge.errors import FuseError
 from kgauge.fusion.frontends.recording import Rebuild, rebuilder
+from kgauge.fusion.frontends.torch.tracer import describe
 from kgauge.fusion.launch.autograd import Differentiable, refuse_second_derivative, write_back
 from kgauge.fusion.launch.binding import Binding, Runner
 from kgauge.fusion.launch.calls import Form, by_handle
@@ -29,11 +30,17 @@ def _needing_gradient() -> Any:
     return torch.empty(0, device="cpu", requires_grad=True).clone()
 
 
-class _DrawWatcher(compat.dispatch_mode()):  # type: ignore[misc]
-    draws = False
+class _Watcher(compat.dispatch_mode()):  # type: ignore[misc]
+    """Inside a custom operator torch counts no versions, so a write shows only here."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.draws, self.targets = False, list[Any]()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        about = describe(op)
         self.draws |= torch.Tag.nondeterministic_seeded in op.tags
+        self.targets += (x for _, x in leaves([args[: about.in_place], [kwargs[name] for name in about.outs]]))
         return op(*args, **kwargs or {})
 
 
@@ -69,9 +76,13 @@ class _Site(Specializer):
                 x.detach().new_empty_strided(x.shape, x.stride()) if isinstance(x, torch.Tensor) else x for x in args
             ]
             self._captured()
-            with _DrawWatcher() as watcher:
+            with _Watcher() as watcher:
                 returned = self._call_flat(self._form, *copies)
-        self.written = [k for k, x in enumerate(copies) if isinstance(x, torch.Tensor) and compat.version_of(x)]
+        self.written = [
+            k
+            for k, x in enumerate(copies)
+            if isinstance(x, torch.Tensor) and any(compat.is_alias(x, y) for y in watcher.targets)
+        ]
         places = {id(copies[k]): ~k for k in self.written}
         results = list({id(x): x for _, x in leaves(returned) if x is not None and id(x) not in places}.values())
         places |= {id(x): k for k, x in enumerate(results)}
