@@ -31,7 +31,7 @@ lint: $(DEV)/installed
 
 # Every figure in the docs. It needs a GPU, and PYTHON needs torch, Triton, CuPy, JAX and transformers.
 # SPACES is a directory of recorded search spaces; docs/tune.md says where they come from.
-BENCHMARKS := timers gate_stability pointwise timeline counters tuner training serving
+BENCHMARKS := timers gate_stability pointwise real_code timeline counters tuner training serving
 bench:
 	PYTHONPATH=src $(PYTHON) -m kgauge bench examples/swiglu.py
 	set -e; for name in $(BENCHMARKS); do PYTHONPATH=src $(PYTHON) benchmarks/$$name.py; done

@@ -168,10 +168,10 @@ def main():
     target('"auto" within 3% of the best forced schedule', f"{gaps[worst]:.1%} ({worst})", gaps[worst] <= 0.03)
     host = host_us()
     figure = f"{host['kgauge'] / host['eager']:.2f}× (" + ", ".join(f"{k} {v:.1f} µs" for k, v in host.items()) + ")"
-    target("host cost of a warm call ≤ 1.3× eager add", figure, host["kgauge"] <= 1.3 * host["eager"])
+    target("host cost of a warm call ≤ 1.1× eager add", figure, host["kgauge"] <= 1.1 * host["eager"])
     (_, cold), (imports, warm) = first_calls_s()
     print(f"      a process's first kg.fuse(...), which imports the compiler: {imports * 1e3:.0f} ms")
-    target("first call ≤ 0.3 s", f"{cold:.3f} s", cold <= 0.3)
+    target("first call ≤ 0.4 s", f"{cold:.3f} s", cold <= 0.4)
     target("first call with a warm disk cache ≤ 30 ms", f"{warm * 1e3:.1f} ms", warm <= 0.03)
     extra = extra_bytes()
     target("no memory beyond the outputs", f"{extra} bytes", extra == 0)

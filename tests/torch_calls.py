@@ -15,7 +15,7 @@ _BINARY = """
     add arctan2 atan2 bitwise_and bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor copysign div divide eq
     float_power floor_divide fmax fmin fmod ge greater greater_equal gt heaviside hypot le less less_equal logaddexp
     logical_and logical_or logical_xor lt max maximum min minimum mul multiply ne nextafter not_equal pow remainder
-    rsub sub subtract true_divide xlogy gcd isclose lcm logaddexp2
+    rsub sub subtract true_divide xlogy isclose logaddexp2
 """
 _ACTIVATIONS = """
     celu elu gelu hardshrink hardsigmoid hardswish hardtanh leaky_relu logsigmoid mish relu6 selu silu softplus
@@ -40,6 +40,7 @@ CALLS = {
     "ldexp whole": lambda a, b: torch.ldexp(a, (b > 1).int() * 3),
     "mantissa": lambda a, b: torch.frexp(a).mantissa,
     "exponent": lambda a, b: torch.frexp(a.nan_to_num()).exponent,
+    **{name: lambda a, b, name=name: getattr(torch, name)(a.clamp(0, 11), b.clamp(0, 10)) for name in ("gcd", "lcm")},
     "xlog1py": torch.special.xlog1py,
     "gelu tanh": lambda a, b: F.gelu(a, approximate="tanh"),
     "softplus beta": lambda a, b: F.softplus(a, beta=2, threshold=5),

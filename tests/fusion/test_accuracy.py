@@ -17,6 +17,10 @@ def gelu_tanh(x):
     return x * special.expit(2 * np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))
 
 
+def at_least_float32(x):
+    return x.float() if x.itemsize == 2 else x
+
+
 def sinc(x):
     nearest = np.rint(x)
     return np.where(x == 0, 1, np.sin(np.pi * (x - nearest)) * (1 - nearest % 2 * 2) / (np.pi * x))
@@ -30,8 +34,8 @@ REFERENCES = {
     "erfc": (torch.erfc, special.erfc),
     "sigmoid": (torch.sigmoid, special.expit),
     "erfinv": (torch.erfinv, special.erfinv),
-    "erfcx": (torch.special.erfcx, special.erfcx),
-    "normal_quantile": (torch.special.ndtri, special.ndtri),
+    "erfcx": (lambda x: torch.special.erfcx(at_least_float32(x)).to(x.dtype), special.erfcx),
+    "normal_quantile": (lambda x: torch.special.ndtri(at_least_float32(x)).to(x.dtype), special.ndtri),
     "lgamma": (torch.lgamma, lambda x: special.gammaln(np.where(np.isinf(x), np.inf, x))),
     "digamma": (torch.digamma, special.digamma),
     "bessel_i0": (torch.i0, lambda x: np.where(np.isinf(x), np.nan, special.i0(x))),

@@ -172,3 +172,11 @@ def test_a_module_that_rebinds_its_tensor_is_refused():
     with pytest.raises(kg.FuseError, match="gives the module another total"):
         kg.fuse(counter)(torch.ones(1))
     assert counter.total.tolist() == [0]
+
+
+def test_an_item_far_into_a_long_list_is_followed():
+    layers, at = [{"scale": 1.0} for _ in range(1000)], 700
+    fused = kg.fuse(lambda x: x * layers[at]["scale"])
+    assert fused(torch.ones(1)) == 1
+    layers[at]["scale"] = 5.0
+    assert fused(torch.ones(1)) == 5

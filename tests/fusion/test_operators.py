@@ -75,14 +75,16 @@ FORMULAS = {
 }
 # torch's GPU kernels hold 1/6 in float32, which is 2⁻²⁵ too large: up to 2²⁸ units in float64's last place.
 SIXTH_IN_FLOAT32 = dict.fromkeys(("hardsigmoid", "hardswish"), 2**28 + 8)
+ROUGH = {"i1": 24, "digamma": 512}  # in torch. test_accuracy.py holds ours to SciPy's
 
 
 @pytest.mark.parametrize("dtype", ["bool", "uint8", "int8", "int16", "int32", "int64", *FLOATS])
 def test_torch(device, dtype):
     formulas = FORMULAS if device == "cpu" and dtype in FLOATS else None
-    own_ulps = SIXTH_IN_FLOAT32 if (device, dtype) == ("cuda", "float64") else None
-    calls = {name: call for name, call in CALLS.items() if name not in ("gcd", "lcm") or dtype in ("int16", "uint8")}
-    compare(calls, *without_traps(*all_pairs(dtype)), "torch", device, torch_differs_from_itself, formulas, own_ulps)
+    own_ulps = (SIXTH_IN_FLOAT32 if (device, dtype) == ("cuda", "float64") else {}) | (
+        {} if "16" in dtype[4:] else ROUGH
+    )
+    compare(CALLS, *without_traps(*all_pairs(dtype)), "torch", device, torch_differs_from_itself, formulas, own_ulps)
 
 
 def torch_differs_from_itself(name, a, b):
@@ -92,6 +94,8 @@ def torch_differs_from_itself(name, a, b):
         return a.dtype.name in FLOATS and (x > 1e4 or y > 1e4)
     if name == "power 1.7" and x > 1e4:  # a large base magnifies the rounding of the exponent
         return True
+    if name == "sinc":  # π times the largest value overflows
+        return 1e38 < x < np.inf
     if name == "ndtr":  # 1 + erf cancels in 16 bits
         return a.itemsize == 2 and a < 0
     return name.startswith("power") and a.dtype == np.float16 and x in (0, np.inf)
@@ -102,6 +106,7 @@ def array_calls(xp):
     return {
         **{name: f if f.nin == 2 else lambda a, b, f=f: f(a) for name, f in ufuncs.items()},
         **{name: call for name, call in CALLS.items() if name.startswith(("operator", "scalar", "power"))},
+        **({"scipy ndtr": lambda a, b: special.ndtr(a.astype("float64"))} if xp is np else {}),
         "where": lambda a, b: xp.where(a > b, a, 3),
         "clip": lambda a, b: xp.clip(a, 1, 6),
         "clip method": lambda a, b: a.clip(b, None),
@@ -174,7 +179,8 @@ def test_torch_takes_every_call_on_floats_but_the_bitwise_ones(dtype):
     a = to_library(np.ones(2, dtype_of(dtype)), "torch", "cpu")
     bitwise = {name for name in CALLS if name.startswith("bitwise")}
     bitwise |= {f"operator {name}" for name in ("and_", "or_", "xor", "lshift", "rshift", "invert")}
-    assert CALLS.keys() - supported(CALLS, a, a).keys() == bitwise
+    wide_only = {"log_ndtr", "erfcx", "ndtri"} if a.itemsize == 2 else set()
+    assert CALLS.keys() - supported(CALLS, a, a).keys() == bitwise | {"gcd", "lcm"} | wide_only
 
 
 def test_the_tolerance_for_a_sixth_in_float32_is_enough_and_no_more():

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import kgauge as kg
-from kgauge.fusion import fuse as fused_module
+from kgauge.fusion.launch import specializer
 
 from processes import run_python
 
@@ -33,7 +33,7 @@ def test_threads_with_changing_shapes_and_streams(device, schedule):
 
 
 def test_the_cache_is_bounded_and_keeps_no_array_alive(monkeypatch):
-    monkeypatch.setattr(fused_module, "MAX_SIGNATURES", 4)
+    monkeypatch.setattr(specializer, "MAX_SIGNATURES", 4)
     fused = kg.fuse(affine)
     for size in range(2, 20):
         x, out = np.ones(size), np.ones(size)

@@ -73,13 +73,8 @@ def increment_versions(tensors: Sequence[Any]) -> None:
     torch._C._increment_version(tensors)
 
 
-def version_of(tensor: Any) -> int:
-    """It rises with each write. Fused functions inside `torch.compile` need it, and the backend needs the next."""
-    return int(tensor._version)
-
-
 def is_alias(first: Any, second: Any) -> bool:
-    """Whether two tensors, which may be fake, share their storage."""
+    """Whether two tensors, which may be fake, share their storage. Fusing inside `torch.compile` needs it."""
     import torch
 
     return bool(torch._C._is_alias_of(first, second))

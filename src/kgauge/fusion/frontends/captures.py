@@ -26,7 +26,7 @@ from kgauge.runtime.arrays.libraries import library_of
 
 # Their functions and constants do not change under a running program.
 _FIXED_PACKAGES = {"torch", "numpy", "cupy", "ml_dtypes", "kgauge", *sys.stdlib_module_names} - {"__main__"}
-_MAX_VALUES, _MAX_ITEMS = 50_000, 256
+_MAX_VALUES = 50_000
 _WHEN_CALLED = {"__call__", "forward", "backward", "setup_context", "__init__", "__wrapped__"}
 _ALWAYS = {"__getitem__", "__getattr__", "__iter__", "__len__", "__bool__", "__float__", "__enter__", "__exit__"}
 # torch's global modes have getters. Those of the first kind are part of a call's signature.
@@ -150,7 +150,11 @@ class _Walk:
         if isinstance(value, list | tuple) and not hasattr(value, "_fields"):
             if isinstance(value, list):
                 self._guard_items(value, lambda: value)
-            return [_Reached(item, f"{at.path}[{k}]", True, at.named) for k, item in enumerate(value[:_MAX_ITEMS])]
+            return [
+                _Reached(item, f"{at.path}[{k}]", True, at.named)
+                for k, item in enumerate(value)
+                if type(item) not in _PLAIN
+            ]
         if isinstance(value, set | collections.deque | bytearray | array.array):
             before = value.__copy__() if hasattr(value, "__copy__") else value.copy()
             self._guard(value, lambda _: value == before, None)
@@ -238,7 +242,7 @@ class _Walk:
         else:
             for key in self._names.constants:
                 self._guard(mapping, mapping.get, key)
-        for key in list(mapping)[:_MAX_ITEMS] if at.whole else named:
+        for key in [key for key, item in mapping.items() if type(item) not in _PLAIN] if at.whole else named:
             surely = key in named or not named or callable(mapping[key])
             yield _Reached(mapping[key], f"{at.path}[{key!r}]", True, at.named and surely)
 

@@ -38,9 +38,10 @@ class _Watcher(compat.dispatch_mode()):  # type: ignore[misc]
         self.draws, self.targets = False, list[Any]()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        about = describe(op)
-        self.draws |= torch.Tag.nondeterministic_seeded in op.tags
-        self.targets += (x for _, x in leaves([args[: about.in_place], [kwargs[name] for name in about.outs]]))
+        if op.namespace != "prim":  # those only read a fake tensor's attributes
+            about = describe(op)
+            self.draws |= torch.Tag.nondeterministic_seeded in op.tags
+            self.targets += (x for _, x in leaves([args[: about.in_place], [kwargs[name] for name in about.outs]]))
         return op(*args, **kwargs or {})
 
 

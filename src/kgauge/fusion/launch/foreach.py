@@ -36,7 +36,7 @@ Item = Callable[[int], list[Any]]
 """Gives the arguments of one item."""
 
 
-class Batch(NamedTuple):
+class AlikeItems(NamedTuple):
     """Items whose arrays are dense and alike but for their shapes."""
 
     items: list[int]  # the largest first, which is the one that is traced
@@ -53,7 +53,7 @@ class Batch(NamedTuple):
 class Lists(NamedTuple):
     """What is known about lists of arrays that have been seen before."""
 
-    batches: list[Batch]
+    batches: list[AlikeItems]
     alone: list[int]
     low: Any  # for each array, where its bytes start and end, from its address
     high: Any
@@ -157,7 +157,7 @@ class Foreach(Specializer):
         ]
         if any(view.shape for view in shared):
             return range(count)
-        jobs: list[tuple[Batch, Any, _Prepared]] = []
+        jobs: list[tuple[AlikeItems, Any, _Prepared]] = []
         alone = list(known.alone)
         for batch in known.batches:
             misaligned: Any = (pointers[:, batch.items] % PACK_BYTES).any(0)
@@ -230,7 +230,7 @@ def _sorted_out(frontend: CallingFrontend, arrays: Sequence[Any], count: int) ->
     for items in groups.values():
         items.sort(key=lambda index: -views[index].size)
         specs = [Spec(views[index].dtype, views[index].shape, views[index].strides) for index in items]
-        batches.append(Batch(items, np.array([math.prod(spec.shape) for spec in specs], np.int64), specs, {}))
+        batches.append(AlikeItems(items, np.array([math.prod(spec.shape) for spec in specs], np.int64), specs, {}))
     low, high = np.array([view._replace(pointer=0).byte_range() for view in views], np.int64).T.reshape(2, -1, count)
     return Lists(batches, alone, low, high)
 

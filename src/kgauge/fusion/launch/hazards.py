@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Sequence
 
 from kgauge.fusion.ir import overlap
-from kgauge.fusion.schedule.steps import NO_SLOT, CallStep, Footprint, KernelStep
+from kgauge.fusion.schedule.steps import NO_SLOT, CallStep, KernelStep, SlotView
 from kgauge.runtime.arrays.view import ArrayView
 
 Meetings = tuple[tuple[int, int, int], ...]
@@ -37,7 +37,7 @@ def has_hazard(steps: Sequence[KernelStep | CallStep], arguments: int, meetings:
     """A thread may overwrite only the elements that it has just read itself."""
     apart = {(k, other): distance for k, other, distance in meetings}
 
-    def clash(write: Footprint, read: Footprint, same_kernel: bool) -> bool:
+    def clash(write: SlotView, read: SlotView, same_kernel: bool) -> bool:
         distance = 0 if write.slot == read.slot else apart.get((write.slot, read.slot))
         if distance is None or read.slot == NO_SLOT:
             return False

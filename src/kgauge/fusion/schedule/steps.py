@@ -32,7 +32,7 @@ class Target(NamedTuple):
     strides: Shape
 
 
-class Footprint(NamedTuple):
+class SlotView(NamedTuple):
     slot: int
     view: ArrayView  # its pointer is an offset in bytes
 
@@ -42,15 +42,15 @@ class KernelStep(NamedTuple):
     layout: Layout
     places: tuple[tuple[int, int], ...]  # for each operand that the layout addresses: a slot, and an offset in bytes
     scalars: Sequence[int]
-    reads: tuple[Footprint, ...]
-    writes: tuple[Footprint, ...]
+    reads: tuple[SlotView, ...]
+    writes: tuple[SlotView, ...]
     batch: int | None  # neighbours with the same number are parts of arrays, and may run as one launch
 
 
 class CallStep(NamedTuple):
     call: LibraryCall
-    reads: tuple[Footprint, ...]
-    results: tuple[tuple[int, Footprint], ...]  # which of the call's results, and where it must be
+    reads: tuple[SlotView, ...]
+    results: tuple[tuple[int, SlotView], ...]  # which of the call's results, and where it must be
 
 
 class Steps(NamedTuple):
@@ -184,7 +184,7 @@ class _Planner:
             if (other := self._graph.nodes[index]).op == "call" and other.value[0] is call
         }
         results = tuple(
-            (k, Footprint(self._home(index)[0], ArrayView(0, made.shape, made.strides, made.dtype, 0)))
+            (k, SlotView(self._home(index)[0], ArrayView(0, made.shape, made.strides, made.dtype, 0)))
             for k, index in siblings.items()
             for made in [self._graph.nodes[index]]
         )
@@ -221,18 +221,18 @@ class _Planner:
     def _address(self, slot: int) -> int:
         return self._addresses[slot] if 0 <= slot < len(self._addresses) else 0
 
-    def _read(self, load: Load, box: Shape) -> Footprint:
+    def _read(self, load: Load, box: Shape) -> SlotView:
         slot, origin = self._slot(load.node)
         shape, strides = (
             (*(r.extent for _, r in load.gathers), *box),
             (*(r.stride for _, r in load.gathers), *load.place.strides),
         )
-        return Footprint(
+        return SlotView(
             slot, ArrayView(origin + load.place.offset * load.dtype.itemsize, shape, strides, load.dtype, 0)
         )
 
-    def _written(self, write: Write, box: Shape) -> Footprint:
-        return Footprint(
+    def _written(self, write: Write, box: Shape) -> SlotView:
+        return SlotView(
             write.slot, ArrayView(write.place.offset * write.dtype.itemsize, box, write.place.strides, write.dtype, 0)
         )
 
@@ -257,7 +257,7 @@ class _Planner:
         reads, indexes = ([self._read(load, box) for load in group] for group in (loads, [rule[0] for rule in rules]))
         written = [self._written(write, box) for write in writes]
 
-        def operand(name: str, footprint: Footprint, **more: Any) -> Operand:
+        def operand(name: str, footprint: SlotView, **more: Any) -> Operand:
             slot, view = footprint
             strides = view.strides[len(view.strides) - len(box) :]
             return Operand(name, view.dtype, strides, (self._address(slot) + view.pointer) % PACK_BYTES, **more)
