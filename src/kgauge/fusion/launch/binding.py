@@ -79,7 +79,7 @@ class Binding:
 
     def _make_steps(self, detoured: bool) -> Steps:
         recording, first = self.recording, len(self.arguments)
-        places: Sequence[ArrayView | Spec] = self.outs or [result.spec for result in recording.results]
+        places: list[ArrayView | Spec] = [*self.outs] or [result.spec for result in recording.results]
         targets = [
             Target(x.value, first + k, to.strides)
             for k, (x, to) in enumerate(zip(recording.results, places, strict=True))

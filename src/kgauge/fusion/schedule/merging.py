@@ -126,8 +126,10 @@ def _runs(operands: Sequence[tuple[T, int, int | None]]) -> list[list[T]]:
         alike[array, operand.dtype, operand.place.strides][operand.place.offset] = operand
     runs = []
     for operand, array, address in operands:
-        offset, strides, size = operand.place.offset, operand.place.strides, operand.dtype.itemsize
-        count, others = min(filter(None, map(abs, strides)), default=0), alike[array, operand.dtype, strides]
+        place: Affine = operand.place
+        (offset, strides), size = place, operand.dtype.itemsize
+        count = min(filter(None, map(abs, strides)), default=0)
+        others = alike[array, operand.dtype, strides]
         if count in (2, 4) and count * size <= 8 and address is not None and address % (count * size) == 0:
             run = [others[offset + k] for k in range(count) if offset + k in others]
             if len(run) == count and not any(step % count for step in (offset, *strides)):

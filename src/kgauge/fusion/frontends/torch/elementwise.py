@@ -124,9 +124,9 @@ def _logaddexp2(a: Any, b: Any) -> Expr:
 
 
 def _gelu_backward(g: Any, x: Any, *, approximate: str = "none") -> Expr:
-    square: Expr = term(x) * x
+    square = Expr("multiply", x, x)
     if approximate != "tanh":
-        return term(g) * (Expr("normal_cdf", x) + term(x) * (2 * math.pi) ** -0.5 * Expr("exp", square * -0.5))
+        return term(g) * (Expr("normal_cdf", x) + term(x) * (1 / math.sqrt(2 * math.pi)) * Expr("exp", square * -0.5))
     s = Expr("sigmoid", term(x) * _GELU_SLOPE * (square * _GELU_CUBIC + 1))
     return term(g) * s * (term(x) * (1 - s) * _GELU_SLOPE * (square * (3 * _GELU_CUBIC) + 1) + 1)
 
