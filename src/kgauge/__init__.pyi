@@ -39,6 +39,7 @@ from kgauge.suite.case import Case as Case
 from kgauge.suite.case import axes as axes
 from kgauge.suite.case import cases as cases
 from kgauge.suite.case import skip as skip
+from kgauge.timeline.load import load_trace as load_trace
 from kgauge.timeline.trace import Trace as Trace
 from kgauge.timeline.trace import scope_buffer as scope_buffer
 from kgauge.timeline.trace import trace as trace
