@@ -7,7 +7,7 @@ from kgauge.cupti.profiler_calls import CALLS
 from kgauge.errors import CompileError
 from kgauge.runtime.compile import native
 
-HEADERS = ("cupti_target", "cupti_profiler_target", "cupti_profiler_host", "cupti_range_profiler")
+HEADERS = ("cupti_target", "cupti_profiler_target", "cupti_profiler_host", "cupti_range_profiler", "cupti_pmsampling")
 
 
 SOURCE_HEADERS = ("cupti_pcsampling", "cupti_sass_metrics")

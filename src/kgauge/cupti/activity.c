@@ -6,6 +6,7 @@
 
 enum { BUFFER_BYTES = 1 << 20, MAX_BUFFERS = 1024, MAX_ROWS = 1 << 22 };
 enum { KERNEL, COPY, MEMSET, CALL };
+enum { PAGEABLE = 1 << 8 };  // in a copy's label, beside its direction
 
 // ROW in activity_rows.py has the same layout.
 typedef struct {
@@ -22,12 +23,23 @@ static char recalled[MAX_BUFFERS];
 static Row* rows;
 static size_t count, capacity, dropped;
 
+static void (*volatile clock_listener)(uint64_t);
+
 void kg_bind(void* next) { next_record = next; }
+
+// CUPTI reads the clock on the calling thread, as each CUDA call begins and ends. A listener sees those moments without
+// CUPTI's one subscription, which torch.profiler keeps once it has run.
+void kg_listen_to_clock(void* listener) { clock_listener = listener; }
+
+void kg_ignore(void) {}
 
 uint64_t kg_now(void) {
   struct timespec now;
   clock_gettime(CLOCK_MONOTONIC, &now);
-  return now.tv_sec * 1000000000ull + now.tv_nsec;
+  uint64_t now_ns = now.tv_sec * 1000000000ull + now.tv_nsec;
+  void (*listener)(uint64_t) = clock_listener;
+  if (listener) listener(now_ns);
+  return now_ns;
 }
 
 static void append(Row row) {
@@ -57,7 +69,8 @@ static void keep(const CUpti_Activity* record) {
                  .grid = {r->gridX, r->gridY, r->gridZ}, .block = {r->blockX, r->blockY, r->blockZ}});
   } else if (record->kind == CUPTI_ACTIVITY_KIND_MEMCPY) {
     const CUpti_ActivityMemcpy5* r = (const void*)record;
-    append((Row){ON_DEVICE(r), .kind = COPY, .label = r->copyKind, .nbytes = r->bytes});
+    int pageable = r->srcKind == CUPTI_ACTIVITY_MEMORY_KIND_PAGEABLE || r->dstKind == CUPTI_ACTIVITY_MEMORY_KIND_PAGEABLE;
+    append((Row){ON_DEVICE(r), .kind = COPY, .label = r->copyKind | pageable * PAGEABLE, .nbytes = r->bytes});
   } else if (record->kind == CUPTI_ACTIVITY_KIND_MEMCPY2) {
     const CUpti_ActivityMemcpyPtoP4* r = (const void*)record;
     append((Row){ON_DEVICE(r), .kind = COPY, .label = r->copyKind, .nbytes = r->bytes});

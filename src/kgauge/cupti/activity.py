@@ -19,6 +19,7 @@ _MEMCPY, _MEMSET, _DRIVER_CALLS, _RUNTIME_CALLS, _CONCURRENT_KERNEL, _PEER_COPY 
 _DRIVER, _RUNTIME = 1, 2  # CUpti_CallbackDomain
 _FORCED_FLUSH = _SYSTEM_THREAD_IDS = 1
 _MAX_CALLBACK_ID = 1200
+_DETACHES_SAFELY = 24  # CUDA 12.6. Before it, attaching again crashes a process that has graphs
 _OTHER_CALL = "another CUDA call"
 # Tracing every call would slow the host, and bury these among calls such as cudaGetDevice.
 _WANTED_CALLS = re.compile(
@@ -107,6 +108,21 @@ def record(who: str, *, transfers: bool = False, calls: bool = False) -> Iterato
             _enable_calls(cupti, undo)
         yield recording
         recording.activity = recording.take()
+
+
+def detach() -> bool:
+    """Take CUPTI out of the process, where it slows every launch even when idle, unless another client may need it.
+
+    The GPUs must have finished, and no other thread may be inside a CUDA call.
+    """
+    cupti, subscriber = library.load(), ctypes.c_void_p()
+    if holder.holder_of("activity") or holder.holder_of("profiler") or library.version() < _DETACHES_SAFELY:
+        return False
+    # Nsight, Proton and torch.profiler all hold the subscription, the last one from its first use on.
+    if cupti.cuptiSubscribe(ctypes.byref(subscriber), callbacks().kg_ignore, None):
+        return False
+    cupti.cuptiUnsubscribe(subscriber)
+    return not cupti.cuptiFinalize()
 
 
 def _enable(cupti: ctypes.CDLL, kind: int, undo: contextlib.ExitStack) -> None:

@@ -17,6 +17,7 @@ ROW = np.dtype(
     + [(name, "<u4") for name in _WORDS]
     + [("grid", "<u4", 3), ("block", "<u4", 3)]
 )
+_PAGEABLE = 1 << 8
 _DIRECTIONS = ("", "HtoD", "DtoH", "HtoA", "AtoH", "AtoA", "AtoD", "DtoA", "DtoD", "HtoH", "PtoP")
 
 
@@ -28,6 +29,7 @@ class Activity:
     labels: tuple[str, ...] = ()  # a row's "label" is an index into these
     dropped: int = 0  # records that CUPTI or the buffers had no room for
     untimed: int = 0  # records that came without a time, and are not among the rows
+    pageable: frozenset[int] = frozenset()  # the correlations of copies from or to host memory that is not pinned
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -52,13 +54,16 @@ def from_raw(raw: NDArray[Any], dropped: int, name_of: Callable[[int, int], str]
     timed = (raw["start_ns"] > 0) & (raw["end_ns"] >= raw["start_ns"])
     rows = raw[timed]
     rows = rows[np.argsort(rows["start_ns"], kind="stable")]
+    is_pageable = (rows["kind"] == COPY) & (rows["label"] & _PAGEABLE > 0)
+    rows["label"][is_pageable] -= _PAGEABLE
     labels: dict[str, int] = {}
     for kind in np.unique(rows["kind"]).tolist():
         mask = rows["kind"] == kind
         distinct, which = np.unique(rows["label"][mask], return_inverse=True)
         indices = [labels.setdefault(name_of(kind, label), len(labels)) for label in distinct.tolist()]
         rows["label"][mask] = np.array(indices)[which]
-    return Activity(rows, tuple(labels), dropped, len(raw) - len(rows))
+    pageable = frozenset(rows["correlation"][is_pageable].tolist())
+    return Activity(rows, tuple(labels), dropped, len(raw) - len(rows), pageable)
 
 
 def copy_name(direction: int) -> str:

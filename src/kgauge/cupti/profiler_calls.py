@@ -1,8 +1,8 @@
-"""The Range Profiler's and the profiler host's functions. Each takes one struct, and is one row here."""
+"""The functions of the Range Profiler, PM sampling and their host half. Each takes one struct, and is one row here."""
 
 import ctypes
 from collections.abc import Sequence
-from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint8, c_uint16, c_uint32, c_void_p
+from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p
 from typing import Any, ClassVar
 
 from kgauge.cupti import library
@@ -107,6 +107,7 @@ def c_strings(names: Sequence[str]) -> Any:
 _STRINGS = POINTER(c_char_p)
 _HOST: dict[str, Any] = {"pHostObject": c_void_p}
 _PROFILER: dict[str, Any] = {"pRangeProfilerObject": c_void_p}
+_SAMPLER: dict[str, Any] = {"pPmSamplingObject": c_void_p}
 _METRICS: dict[str, Any] = {"ppMetricNames": _STRINGS, "numMetrics": c_size_t}
 _IMAGE: dict[str, Any] = {"pCounterDataImage": c_void_p, "counterDataImageSize": c_size_t}
 _CONFIG: dict[str, Any] = {"configImageSize": c_size_t, "pConfigImage": c_void_p}
@@ -159,4 +160,29 @@ PushRange = _call("RangeProfiler_PushRange", "open a counter range", **_PROFILER
 PopRange = _call("RangeProfiler_PopRange", "close a counter range", **_PROFILER)
 DecodeData = _call("RangeProfiler_DecodeData", "decode the counters", **_PROFILER, numOfRangeDropped=c_size_t)
 GetCounterDataInfo = _call("RangeProfiler_GetCounterDataInfo", "count the ranges", **_IMAGE, numTotalRanges=c_size_t)
+
+PmAvailability = _call(
+    "PmSampling_GetCounterAvailability", "ask which counters can be sampled",
+    deviceIndex=c_size_t, counterAvailabilityImageSize=c_size_t, pCounterAvailabilityImage=c_void_p)
+PmEnable = _call("PmSampling_Enable", "take the GPU's counters", deviceIndex=c_size_t, **_SAMPLER)
+PmDisable = _call("PmSampling_Disable", "release the GPU's counters", **_SAMPLER)
+PmSetConfig = _call(
+    "PmSampling_SetConfig", "configure sampling", **_SAMPLER, configSize=c_size_t, pConfig=c_void_p,
+    hardwareBufferSize=c_size_t, samplingInterval=c_uint64, triggerMode=c_int, hwBufferAppendMode=c_int)
+PmGetCounterDataSize = _call(
+    "PmSampling_GetCounterDataSize", "size the sample buffer",
+    **_SAMPLER, pMetricNames=_STRINGS, numMetrics=c_size_t, maxSamples=c_uint32, counterDataSize=c_size_t)
+PmCounterDataImageInitialize = _call(
+    "PmSampling_CounterDataImage_Initialize", "clear the sample buffer",
+    **_SAMPLER, counterDataSize=c_size_t, pCounterData=c_void_p)
+PmStart = _call("PmSampling_Start", "start sampling", **_SAMPLER)
+PmStop = _call("PmSampling_Stop", "stop sampling", **_SAMPLER)
+PmDecodeData = _call(
+    "PmSampling_DecodeData", "decode the samples", **_SAMPLER, **_IMAGE, decodeStopReason=c_int, overflow=c_uint8)
+PmGetCounterDataInfo = _call(
+    "PmSampling_GetCounterDataInfo", "count the samples",
+    **_IMAGE, numTotalSamples=c_size_t, numPopulatedSamples=c_size_t, numCompletedSamples=c_size_t)
+PmGetSampleInfo = _call(
+    "PmSampling_CounterData_GetSampleInfo", "read a sample's time",
+    **_SAMPLER, **_IMAGE, sampleIndex=c_size_t, startTimestamp=c_uint64, endTimestamp=c_uint64)
 # fmt: on

@@ -10,6 +10,7 @@ from kgauge.cupti import profiler_calls as calls
 from kgauge.errors import InputError
 
 KINDS = ("counter", "ratio", "throughput")  # in the order of CUpti_MetricType
+_PM_SAMPLING = 1  # CUpti_ProfilerType
 # CUPTI 12.6 answers only to a full name. These sub-metrics leave a metric's unit as it is.
 _PLAIN = {"counter": ".sum", "ratio": ".ratio", "throughput": ".avg.pct_of_peak_sustained_elapsed"}
 
@@ -27,14 +28,16 @@ def supported_chips() -> tuple[str, ...]:
 
 
 class Host:
-    """One chip's metrics."""
+    """One chip's metrics: those of the Range Profiler, or with an image of them, those that PM sampling can read."""
 
-    def __init__(self, chip: str) -> None:
+    def __init__(self, chip: str, sampled: "ctypes.Array[ctypes.c_char] | None" = None) -> None:
         if chip not in supported_chips():
             raise InputError(
                 f"This copy of CUPTI does not know the chip {chip!r}. It knows: {', '.join(supported_chips())}."
             )
-        self.handle = calls.HostInitialize(pChipName=chip.encode()).run().pHostObject
+        self._sampled = sampled
+        kind = {"profilerType": _PM_SAMPLING, "pCounterAvailabilityImage": ctypes.addressof(sampled)} if sampled else {}
+        self.handle = calls.HostInitialize(pChipName=chip.encode(), **kind).run().pHostObject
         weakref.finalize(self, calls.HostDeinitialize(pHostObject=self.handle).status).atexit = False
 
     def base_metrics(self, kind: str) -> list[str]:
@@ -55,10 +58,10 @@ class Host:
 class PassSchedule:
     """Which counters to read in which pass, for a list of metrics."""
 
-    def __init__(self, chip: str, metrics: Sequence[str]) -> None:
+    def __init__(self, chip: str, metrics: Sequence[str], sampled: "ctypes.Array[ctypes.c_char] | None" = None) -> None:
         self.metrics = tuple(metrics)
         self.names = calls.c_strings(metrics)
-        self.host = Host(chip)  # its own, since a host object never forgets a metric
+        self.host = Host(chip, sampled)  # its own, since a host object never forgets a metric
         handle = self.host.handle
         calls.ConfigAddMetrics(pHostObject=handle, ppMetricNames=self.names, numMetrics=len(metrics)).run()
         self.image = ctypes.create_string_buffer(calls.GetConfigImageSize(pHostObject=handle).run().configImageSize)

@@ -2,6 +2,7 @@
 
 import bisect
 import dataclasses
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,17 @@ from kgauge.timeline.zones import Span
 
 KINDS = ("kernel", "copy", "memset", "call")  # by an activity row's "kind"
 Columns = dict[str, NDArray[Any]]
+AUTOGRAD_THREAD = "pt_autograd"  # how the names of torch's threads for the backward pass begin
+
+SPAN = np.dtype([(name, "<i8") for name in ("name", "thread", "start_ns", "end_ns")])
+# An operator's role. One of the last two is what the dispatcher runs itself; any other only calls such, or is part of one.
+WRAPPER, VIEW, WORK = range(3)
+OPERATOR = np.dtype(
+    [("start_ns", "<i8"), ("end_ns", "<i8"), ("thread", "<i8"), ("site", "<i4"), ("role", "u1"), ("backward", "?")]
+    + [(name, "<i4") for name in ("name", "overload", "inputs", "outputs")]  # indices into the texts
+    + [(name, "<i4") for name in ("inputs_at", "input_count", "outputs_at", "output_count")]  # slices of the storages
+)
+POSITION = np.dtype([("at_ns", "<i8"), ("thread", "<i8"), ("site", "<i4")])
 _SLACK_NS, _NEARBY_ROWS = 5000, 512
 
 
@@ -45,12 +57,93 @@ class Plot(NamedTuple):
     points: list[tuple[int, float]]
 
 
+@dataclasses.dataclass(frozen=True)
+class Spans:
+    """Many named stretches of host time."""
+
+    rows: NDArray[Any] = dataclasses.field(default_factory=lambda: np.empty(0, SPAN))
+    names: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, spans: Iterable[Span]) -> "Spans":
+        names: dict[str, int] = {}
+        rows = np.array([(names.setdefault(name, len(names)), *rest) for name, *rest in spans], SPAN)
+        return cls(rows, tuple(names))
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def joined(self, other: "Spans") -> "Spans":
+        if not len(other):
+            return self
+        names = {name: number for number, name in enumerate(self.names)}
+        added, known = other.rows.copy(), list(self.names)
+        for name in other.names:
+            if names.setdefault(name, len(known)) == len(known):
+                known.append(name)
+        added["name"] = np.array([names[name] for name in other.names])[added["name"]]
+        return Spans(np.concatenate([self.rows, added]), tuple(known))
+
+    def since(self, start_ns: int) -> "Spans":
+        if not (self.rows["start_ns"] < start_ns).any():
+            return self
+        rows = self.rows[self.rows["end_ns"] >= start_ns]
+        rows["start_ns"] = np.maximum(rows["start_ns"], start_ns)
+        return Spans(rows, self.names)
+
+
+class Place(NamedTuple):
+    """A line of Python."""
+
+    file: str = ""
+    line: int = 0
+    function: str = ""
+    text: str = ""
+
+    def __str__(self) -> str:
+        """Short: an installed file from its package on, and any other with its folder left out."""
+        _, installed, path = self.file.rpartition("-packages/")
+        return f"{path if installed else self.file.rpartition('/')[2]}:{self.line}" if self.file else ""
+
+
+class Site(NamedTuple):
+    """What a Python stack says about the work that it asks for."""
+
+    place: Place = Place()  # the innermost frame outside the frameworks and the standard library
+    module: str = ""
+    caller: Place = Place()  # the innermost one that is in no installed package either
+    doing: str = ""  # a cause of idle time, if the stack passes through a compiler, an import, a data loader or a collective
+    entry: Place = Place()  # the line that called into that
+
+
+@dataclasses.dataclass(frozen=True)
+class Operators:
+    """What `ops=True` adds. Text 0 is empty, and site 0 is unknown."""
+
+    rows: NDArray[Any] = dataclasses.field(default_factory=lambda: np.empty(0, OPERATOR))  # by start
+    texts: tuple[str, ...] = ("",)  # names, and arguments as JSON
+    storages: NDArray[np.uint64] = dataclasses.field(default_factory=lambda: np.empty(0, np.uint64))  # of each tensor
+    sites: tuple[Site, ...] = (Site(),)
+    calls: NDArray[Any] = dataclasses.field(default_factory=lambda: np.empty(0, POSITION))  # those made from Python
+    stalls: NDArray[Any] = dataclasses.field(default_factory=lambda: np.empty(0, POSITION))  # sampled while nothing ran
+
+
+@dataclasses.dataclass(frozen=True)
+class Samples:
+    """The counters of one GPU over time."""
+
+    device: int = 0
+    metrics: tuple[str, ...] = ()
+    times_ns: NDArray[np.int64] = dataclasses.field(default_factory=lambda: np.empty((0, 2), np.int64))  # start, end
+    values: NDArray[np.float64] = dataclasses.field(default_factory=lambda: np.empty((0, 0)))  # [sample, metric]
+
+
 @dataclasses.dataclass
 class Recorded:
     start_ns: int
     end_ns: int
     ran_on: str
-    zones: list[Span] = dataclasses.field(default_factory=list)
+    zones: Spans = dataclasses.field(default_factory=Spans)
     own_work: list[Span] = dataclasses.field(default_factory=list)
     thread_names: dict[int, str] = dataclasses.field(default_factory=dict)
     activity: dict[str, Activity] = dataclasses.field(default_factory=dict)  # by platform
@@ -59,6 +152,22 @@ class Recorded:
     counter_ranges: list[LiveRange] = dataclasses.field(default_factory=list)
     notes: list[str] = dataclasses.field(default_factory=list)
     clock_error_ns: int = 0
+    ranges: Spans = dataclasses.field(default_factory=Spans)  # NVTX's and record_function's
+    operators: Operators | None = None
+    samples: Samples = dataclasses.field(default_factory=Samples)
+    rank: int | None = None
+    scope_totals: Any = None  # from a file that holds only some of the scopes: the statistics of all
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """The first release pickled fewer fields, and its zones as a list."""
+        vars(self).update(vars(Recorded(0, 0, "")) | state)
+        if isinstance(state["zones"], list):
+            self.zones = Spans.of(state["zones"])
+
+    @property
+    def platform(self) -> str:
+        """The one whose work the analyses are about."""
+        return "cuda" if "cuda" in self.activity or not self.ran_on.startswith("sim") else "sim"
 
 
 def kernel_around(found: Activity, device: int, blocks: int, first_ns: int, last_ns: int) -> str:
@@ -73,7 +182,7 @@ def kernel_around(found: Activity, device: int, blocks: int, first_ns: int, last
     return bare_name(found.labels[near["label"][best]])
 
 
-def _strings(table: list[str], indices: NDArray[Any]) -> NDArray[np.object_]:
+def strings(table: Sequence[str], indices: NDArray[Any]) -> NDArray[np.object_]:
     return np.array(table, dtype=object)[indices]  # type: ignore[no-any-return]
 
 
@@ -88,9 +197,9 @@ def scope_columns(recorded: Recorded) -> Columns:
         ids, roles = range(int(d.scope.max(initial=0)) + 1), range(int(d.warps["role"].max(initial=0)) + 1)
         start_ns, duration_ns = launch.start_ns(recorded.start_ns), d.duration_ns
         values = {
-            "name": _strings([d.name(scope) for scope in ids], d.scope),
+            "name": strings([d.name(scope) for scope in ids], d.scope),
             "kernel": launch.kernel,
-            "role": _strings([launch.role_name(role) for role in roles], d.warps["role"][d.warp]),
+            "role": strings([launch.role_name(role) for role in roles], d.warps["role"][d.warp]),
             "platform": launch.platform,
             "launch": number,
             **{name: d.warps[name][d.warp] for name in ("sm", "block", "warp")},
@@ -105,19 +214,3 @@ def scope_columns(recorded: Recorded) -> Columns:
             columns[name][at : at + len(d.warp)] = value
         at += len(d.warp)
     return columns
-
-
-def activity_columns(recorded: Recorded) -> Columns:
-    parts = [
-        {
-            "name": _strings(list(found.labels), found["label"]),
-            "kind": _strings(list(KINDS), found["kind"]),
-            "platform": np.full(len(found), platform, object),
-            **{name: found[name] - recorded.start_ns for name in ("start_ns", "end_ns")},
-            **{name: found[name] for name in ("device", "stream", "thread", "correlation", "graph", "nbytes")},
-            **{name: found[name] for name in ("registers", "shared_bytes")},
-            **{f"{name}_{axis}": found[name][:, i] for name in ("grid", "block") for i, axis in enumerate("xyz")},
-        }
-        for platform, found in (recorded.activity or {"sim": Activity()}).items()
-    ]
-    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}

@@ -1,13 +1,14 @@
 """`trace`: zones, GPU activity and in-kernel scopes on one clock."""
 
-import importlib
 import logging
 import math
+import numbers
 import operator
 import os
+import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kgauge.counters.live.placement import LiveRange
 from kgauge.errors import InputError, TraceError, check_choice
@@ -15,26 +16,40 @@ from kgauge.runtime import observer
 from kgauge.runtime.arrays.libraries import current_stream, view_of
 from kgauge.runtime.registry import platform_on
 from kgauge.runtime.selection import default_platform
-from kgauge.storage.atomic import check_writable, write_output
-from kgauge.timeline.analysis.summary import Summary
+from kgauge.storage.atomic import check_writable
+from kgauge.timeline.analysis.attribution import Attribution, activity_columns
+from kgauge.timeline.analysis.breakdown import KEYS, Breakdown, breakdown
+from kgauge.timeline.analysis.gaps import Gaps
+from kgauge.timeline.analysis.summary import Summary, scope_totals
 from kgauge.timeline.collectors.launches import LaunchRecorder
 from kgauge.timeline.collectors.session import TraceSession
-from kgauge.timeline.files.tracks import draw
-from kgauge.timeline.recorded import Columns, Recorded, activity_columns, scope_columns
+from kgauge.timeline.files.saving import WRITERS, save
+from kgauge.timeline.recorded import Columns, Recorded, scope_columns
 from kgauge.timeline.scopes.arena import ScopeBuffer
 from kgauge.timeline.scopes.layout import ScopeOptions
 
-MAX_SCOPES = 100_000
-_EXPORTERS = {".pftrace": "perfetto", ".perfetto-trace": "perfetto", ".json": "chrome"}
+if TYPE_CHECKING:
+    from kgauge.timeline.collectors.fusion_trials import Fusions
+
+MAX_SCOPES, INTERVAL_US = 100_000, 50
 _log = logging.getLogger("kgauge")
 
 FilePath = str | os.PathLike[str]
 
 
-def check_output(path: FilePath) -> Path:
+def own_rank() -> int | None:
+    """This process's rank among several: in its process group, or else as torchrun gave it."""
+    group = sys.modules.get("torch.distributed")
+    if group is not None and group.is_available() and group.is_initialized():
+        return int(group.get_rank())
+    return int(text) if (text := os.environ.get("RANK", "")).isdecimal() else None
+
+
+def check_output(path: FilePath, rank: int | None) -> Path:
     """The absolute path of a trace file that can be written."""
+    path = os.fspath(path).replace("{rank}", str(rank or 0))
     target = Path(path).absolute()
-    if target.suffix not in _EXPORTERS:
+    if target.suffix not in WRITERS:
         raise InputError(f"Cannot tell the format of {path}. Use .pftrace for Perfetto, or .json for Chrome and Tracy.")
     check_writable(Path(path))
     return target
@@ -53,12 +68,29 @@ class Trace:
     """Records inside its `with` block, and holds the result after it, also if the block raised."""
 
     def __init__(
-        self, options: ScopeOptions, metrics: str | list[str] | None, ranges: str, output: Path | None
+        self,
+        options: ScopeOptions,
+        metrics: str | list[str] | None,
+        ranges: str,
+        output: Path | None,
+        ops: bool = False,
+        interval_us: float = INTERVAL_US,
     ) -> None:
         self._options, self._metrics, self._ranges, self._output = options, metrics, ranges, output
+        self._ops, self._interval_us = ops, interval_us
         self._session: TraceSession | None = None
         self._recorded: Recorded | None = None
         self._summary: Summary | None = None
+
+    @classmethod
+    def _holding(cls, recorded: Recorded) -> "Trace":
+        made = cls(ScopeOptions(), None, "kernel", None)
+        made._recorded = recorded
+        return made
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A summary that an earlier release pickled would lack today's analyses."""
+        vars(self).update(state, _summary=None)
 
     def __enter__(self) -> "Trace":
         if self._session is not None or self._recorded is not None:
@@ -66,16 +98,21 @@ class Trace:
         session = TraceSession(default_platform(), self._options)
         try:
             if self._metrics is not None:
-                session.enable_metrics(self._metrics, self._ranges)
+                session.enable_metrics(self._metrics, self._ranges, self._interval_us)
+            if self._ops:
+                session.record_operators()
         except BaseException:
             session.stop()
             raise
-        self._session, self._pid = session, os.getpid()
+        self._session, self._pid, session.recorded.rank = session, os.getpid(), own_rank()
+        session.begin()
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: object, traceback: object) -> None:
         session, self._session = self._running(), None
         self._recorded = session.recorded
+        if (rank := own_rank()) is not None:
+            self._recorded.rank = rank
         try:
             session.stop()
         finally:
@@ -96,7 +133,7 @@ class Trace:
 
     def enable_metrics(self) -> None:
         """Start reading hardware counters: the trace's `metrics`, else the "live" set. Doing it twice does nothing."""
-        self._running().enable_metrics(self._metrics or "live", self._ranges)
+        self._running().enable_metrics(self._metrics or "live", self._ranges, self._interval_us)
 
     def disable_metrics(self) -> None:
         """Stop reading hardware counters, if they are being read."""
@@ -112,8 +149,7 @@ class Trace:
     def lost_records(self) -> int:
         """How many scope records and activity records are missing."""
         recorded = self._result()
-        lost = sum(launch.decoded.lost for launch in recorded.launches)
-        return lost + sum(found.dropped + found.untimed for found in recorded.activity.values())
+        return scope_totals(recorded).lost + sum(found.dropped + found.untimed for found in recorded.activity.values())
 
     def summary(self) -> Summary:
         """Statistics by name, over all records. Print it for a table."""
@@ -129,6 +165,35 @@ class Trace:
         """Every kernel, copy, memset and CUDA call, as columns of equal length."""
         return activity_columns(self._result())
 
+    def by(self, key: str) -> Breakdown:
+        """GPU time by "op", "module", "line", "zone" or "kernel". Print it for a table."""
+        check_choice("key", key, KEYS)
+        if key not in ("zone", "kernel"):
+            self._need_operators(f"GPU time by {key}")
+        return breakdown(Attribution(self._result()), key)
+
+    def gaps(self) -> Gaps:
+        """The GPU's idle time by cause and line, the longest first. Print it for a table."""
+        return self.summary()._gaps
+
+    def samples(self) -> Columns:
+        """The counters of `metrics="sampled"`, as columns: start_ns, end_ns, and one for each metric."""
+        recorded = self._result()
+        starts, ends = recorded.samples.times_ns.T - recorded.start_ns
+        values = zip(recorded.samples.metrics, recorded.samples.values.T.copy(), strict=False)
+        return {"start_ns": starts, "end_ns": ends, **dict(values)}
+
+    def fusions(self, limit: int = 10) -> "Fusions":
+        """Runs of operators that `fuse` joins, each built, checked and timed. The `limit` longest runs are tried."""
+        from kgauge.timeline.collectors.fusion_trials import try_fusions
+
+        self._need_operators("Finding fusions")
+        return try_fusions(Attribution(self._result()), _whole("limit", limit, 1, 2**31))
+
+    def _need_operators(self, what: str) -> None:
+        if self._result().operators is None:
+            raise TraceError(f"{what} needs operators. Trace with ops=True, or with `kgauge trace --ops`.")
+
     def counters(self) -> list[LiveRange]:
         """Every range of live counters, each with .name, .kind, .start_ns, .end_ns and .values[metric]."""
         origin = self._result().start_ns
@@ -138,19 +203,19 @@ class Trace:
 
     def save(self, path: FilePath, *, max_scopes: int | None = MAX_SCOPES) -> None:
         """Write a .pftrace for Perfetto, or a .json for Chrome and Tracy. Past `max_scopes`, scopes are sampled."""
-        target, recorded = check_output(path), self._result()
-        drawing = draw(recorded, None if max_scopes is None else _whole("max_scopes", max_scopes, 1, 2**62))
-        exporter = importlib.import_module(f"kgauge.timeline.files.{_EXPORTERS[target.suffix]}")
-        write_output(target, exporter.encode(drawing))
-        for note in drawing.notes[len(recorded.notes) :]:
+        target = check_output(path, self._result().rank)
+        most = None if max_scopes is None else _whole("max_scopes", max_scopes, 1, 2**62)
+        for note in save(self._result(), target, most):
             _log.warning("%s: %s", target.name, note)
 
 
 def trace(
     *,
+    ops: bool = False,
     clock: str = "cycle",
     metrics: str | Iterable[str] | None = None,
     ranges: str = "kernel",
+    interval_us: float = INTERVAL_US,
     output: FilePath | None = None,
     records_per_warp: int | None = None,
     block_stride: int = 1,
@@ -159,14 +224,19 @@ def trace(
 ) -> Trace:
     """Record all threads' zones, the GPU's activity and the scopes inside kernels: `with kg.trace() as t:`.
 
-    `clock` times scopes: "cycle" or "realtime". `metrics`, "live" or a list, adds hardware counters for each "kernel"
-    or "zone", as `ranges` says. `output` is saved at the end, however the block ends. Scopes are recorded in every
+    `ops` gives each kernel its operator, shapes, module and Python line. `metrics="sampled"` reads hardware counters
+    every `interval_us`; "live" or a list reads them for each "kernel" or "zone", as `ranges` says. `output` is saved at
+    the end, however the block ends. `clock` times scopes: "cycle" or "realtime". They are recorded in every
     `block_stride`-th block and the listed `warps`, into at most `max_bytes` of each device's memory.
     """
     for name, value, valid in (("clock", clock, ("cycle", "realtime")), ("ranges", ranges, ("kernel", "zone"))):
         check_choice(name, value, valid)
     if metrics is not None and not isinstance(metrics, Iterable):
-        raise InputError(f'metrics must be "live" or a list of metric names, but is {metrics!r}.')
+        raise InputError(f'metrics must be "sampled", "live" or a list of metric names, but is {metrics!r}.')
+    if not isinstance(ops, bool):
+        raise InputError(f"ops must be True or False, but is {ops!r}.")
+    if isinstance(interval_us, bool) or not (isinstance(interval_us, numbers.Real) and 1 <= float(interval_us) <= 1e5):
+        raise InputError(f"interval_us must be a number from 1 to 100,000, but is {interval_us!r}.")
     if warps is not None and not (isinstance(warps, Iterable) and (warps := list(warps))):
         raise InputError("warps must list the warps of a block that record, such as [0, 4].")
     options = ScopeOptions(
@@ -177,7 +247,9 @@ def trace(
         _whole("max_bytes", max_bytes, 1, 2**62),
     )
     chosen = metrics if metrics is None or isinstance(metrics, str) else list(metrics)
-    return Trace(options, chosen, ranges, None if output is None else check_output(output))
+    if output is not None:
+        check_output(output, own_rank())
+    return Trace(options, chosen, ranges, None if output is None else Path(output).absolute(), ops, float(interval_us))
 
 
 def scope_buffer(

@@ -1,8 +1,10 @@
 """`zone`: a named stretch of host code."""
 
+import array
 import contextlib
 import functools
 import inspect
+import itertools
 import sys
 import threading
 import time
@@ -40,11 +42,14 @@ class ZoneLog:
     """The zones of one trace, from all threads."""
 
     def __init__(self) -> None:
-        self.spans: list[Span] = []
+        self.words = array.array("q")  # for each zone that has ended: its name's number, its thread, its start and its end
+        self.names: dict[str, int] = {}
+        self._numbers = itertools.count()
         self.own: list[Span] = []  # kgauge's own work, whose CUDA calls are no part of the program
         self.thread_names: dict[int, str] = {}
         self.lost = 0
         self.listener: Listener | None = None
+        self.call_listener: Callable[[int], None] | None = None  # told when a launch on sim begins
         self._stacks: list[tuple[int, list[Any]]] = []
         self.thread = _Thread(self.thread_names, self._stacks)
 
@@ -61,8 +66,10 @@ class ZoneLog:
                 _, start_ns, listener = thread.open.pop(at)
                 if listener is not None:
                     listener.pop()
-                if len(self.spans) < MAX_ZONES:
-                    self.spans.append(Span(zone.name, thread.id, start_ns, now))
+                if len(self.words) < 4 * MAX_ZONES:
+                    if (number := self.names.get(zone.name)) is None:
+                        number = self.names.setdefault(zone.name, next(self._numbers))
+                    self.words.extend((number, thread.id, start_ns, now))
                 else:
                     self.lost += 1
                 return

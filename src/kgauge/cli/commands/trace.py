@@ -15,7 +15,7 @@ from kgauge.cli import CHECK_FAILED
 from kgauge.cli.options import PlatformName, open_platform
 from kgauge.display.text import show
 from kgauge.errors import InputError, KgaugeError
-from kgauge.timeline.trace import MAX_SCOPES, check_output, trace
+from kgauge.timeline.trace import INTERVAL_US, MAX_SCOPES, check_output, own_rank, trace
 
 _BY_SIGNAL = 128
 
@@ -25,10 +25,14 @@ def command(
     arguments: Annotated[list[str] | None, typer.Argument(help="The script's own. Put -- before them.")] = None,
     output: Annotated[
         list[Path] | None,
-        typer.Option("-o", "--output", help="A .pftrace for Perfetto, or a .json for Chrome and Tracy. Repeatable."),
+        typer.Option(
+            "-o", "--output", help="A .pftrace for Perfetto, or a .json for Tracy. It may hold {rank}. Repeatable."
+        ),
     ] = None,
+    ops: Annotated[bool, typer.Option("--ops", help="Give each kernel its operator, module and line.")] = False,
     clock: Annotated[str, typer.Option(help="The clock of scopes: cycle or realtime.")] = "cycle",
-    metrics: Annotated[str | None, typer.Option(help="Hardware counters: live, or names with commas.")] = None,
+    metrics: Annotated[str | None, typer.Option(help="Hardware counters: sampled, live, or names with commas.")] = None,
+    interval_us: Annotated[float, typer.Option(help="The time from one sample to the next.")] = INTERVAL_US,
     ranges: Annotated[str, typer.Option(help="Counters for each kernel, or each zone.")] = "kernel",
     records_per_warp: Annotated[int | None, typer.Option(help="Room for scope records; a scope takes two.")] = None,
     block_stride: Annotated[int, typer.Option(help="Record scopes in one block of this many.")] = 1,
@@ -40,8 +44,14 @@ def command(
     """Run SCRIPT, and save one timeline of its zones, GPU activity and in-kernel scopes."""
     if not script.is_file():
         raise InputError(f"Cannot run {script}: no such file.")
-    targets = [check_output(path) for path in output or [Path(f"{script.stem}.pftrace")]]
+    rank = own_rank()
+    paths = output or [Path(f"{script.stem}{'' if rank is None else '.{rank}'}.pftrace")]
+    targets = [check_output(path, rank) for path in paths]
+    if rank and not all("{rank}" in str(path) for path in paths):
+        print(f"kgauge: warning: rank {rank} writes the same file as the others. Put {{rank}} in -o.", file=sys.stderr)
     recording = trace(
+        ops=ops,
+        interval_us=interval_us,
         clock=clock,
         metrics=metrics,
         ranges=ranges,
@@ -62,7 +72,8 @@ def command(
     if os.getpid() == parent:
         for target in targets:
             recording.save(target, max_scopes=max_scopes or None)
-        show(recording.summary()._parts())
+        if not rank:
+            show(recording.summary()._parts())
         print(f"Saved {', '.join(map(str, targets))}")
     if failure is not None and not status:
         raise failure

@@ -3,20 +3,24 @@
 import dataclasses
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kgauge.cupti.kernel_names import bare_name, short_name
+from kgauge.cupti.kernel_names import bare_name, short_names
 from kgauge.display.markup import as_html
 from kgauge.display.table import Parts, Table, clipped
 from kgauge.display.text import as_text
+from kgauge.timeline.analysis import gaps
+from kgauge.timeline.analysis.attribution import Attribution
+from kgauge.timeline.analysis.breakdown import Breakdown, breakdown, time_label
+from kgauge.timeline.analysis.intervals import groups
 from kgauge.timeline.recorded import KINDS, Recorded, ScopedLaunch
 
 _ORDER = ("zone", "kernel", "scope", "mark", "copy", "memset", "call")
 _FIGURES = ("count", "total µs", "median µs", "IQR µs")
-_ROWS_PER_KIND, _NAME_WIDTH = 15, 60
+_ROWS_PER_KIND, _NAME_WIDTH, _ROWS_BY = 15, 60, 10
 Durations = dict[tuple[str, str, str], list[NDArray[Any]]]  # by kind, platform and name
 
 
@@ -31,6 +35,7 @@ class SummaryRow:
     spread_us: float  # the interquartile range
     min_us: float
     max_us: float
+    gpu_us: float | None = None  # of a zone: the time of the kernels, copies and memsets that were queued inside it
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,30 +51,81 @@ class KernelScopes:
     sm_imbalance: float | None  # the busiest SM's time over the mean; None if not all blocks were recorded
 
 
+class ScopeTotals(NamedTuple):
+    rows: list[SummaryRow]  # over all kernels
+    kernels: dict[str, KernelScopes]
+    lost: int
+
+
+def scope_totals(recorded: Recorded) -> ScopeTotals:
+    if isinstance(recorded.scope_totals, ScopeTotals):
+        return recorded.scope_totals
+    durations: Durations = defaultdict(list)
+    by_kernel: dict[tuple[str, str], list[ScopedLaunch]] = defaultdict(list)
+    for launch in recorded.launches:
+        if len(launch.decoded.warps):
+            by_kernel[launch.kernel, launch.platform].append(launch)
+    kernels: dict[str, KernelScopes] = {}
+    for (name, platform), launches in by_kernel.items():
+        kernels[f"{name} ({platform})" if name in kernels else name] = _inside(launches, durations)
+    lost = sum(launch.decoded.lost for launch in recorded.launches)
+    recorded.scope_totals = ScopeTotals([_entry(*key, parts) for key, parts in durations.items()], kernels, lost)
+    return recorded.scope_totals  # type: ignore[no-any-return]
+
+
+def duration_text(us: float) -> str:
+    return f"{us / 1e6:,.2f} s" if us >= 1e7 else f"{us / 1e3:,.1f} ms" if us >= 1e3 else f"{us:,.1f} µs"
+
+
+def busy_text(ran_on: str, wall_us: float, busy_us: Mapping[int, float]) -> str:
+    name = "The device" if ran_on.startswith("sim") else "The GPU"
+    shares = [
+        f"{f'GPU {device}' if len(busy_us) > 1 else name} was busy for {us / max(wall_us, 1e-3):.1%} ({duration_text(us)})"
+        for device, us in (busy_us or {0: 0.0}).items()
+    ]
+    return f"{'; '.join(shares)} of {duration_text(wall_us)} on {ran_on}"
+
+
 class Summary(Mapping[str, SummaryRow]):
     """Entries by name. Where two share a name, the later kind's key is "name (kind)".
 
     A kernel can also be found by its name without the signature.
     """
 
+    # The first release's pickles lack these.
+    _busy_us: Mapping[int, float] | None = None
+    _by: Sequence[Breakdown] = ()
+    _gaps = gaps.Gaps(())
+    _time_label = "GPU"
+
     def __init__(self, recorded: Recorded) -> None:
         self.ran_on, self.notes = recorded.ran_on, tuple(recorded.notes)
         self.wall_us = (recorded.end_ns - recorded.start_ns) / 1e3
-        durations = _host_and_stream_durations(recorded)
-        by_kernel: dict[tuple[str, str], list[ScopedLaunch]] = defaultdict(list)
-        for launch in recorded.launches:
-            if len(launch.decoded.warps):
-                by_kernel[launch.kernel, launch.platform].append(launch)
-        self.kernels: dict[str, KernelScopes] = {}
-        for (name, platform), launches in by_kernel.items():
-            self.kernels[f"{name} ({platform})" if name in self.kernels else name] = _inside(launches, durations)
+        of, scopes = Attribution(recorded), scope_totals(recorded)
+        self.kernels, self._time_label = scopes.kernels, time_label(of.platform)
+        if of.platform == "sim" or "cuda" in recorded.activity:
+            self._busy_us = {device: float(np.diff(gaps.busy(of, device), axis=0).sum()) / 1e3 for device in gaps.devices(of)}
+        self._gaps = gaps.gaps(of)
+        self._by = [breakdown(of, key) for key in ("op", "line") if recorded.operators]
         self._entries: dict[str, SummaryRow] = {}
-        entries = [_entry(*key, parts) for key, parts in durations.items()]
+        entries = [_entry(*key, parts) for key, parts in _host_and_stream_durations(recorded).items()] + scopes.rows
+        if self._busy_us:
+            in_zones = {name: row.total_us for name, row in breakdown(of, "zone").items()}
+            entries = [dataclasses.replace(e, gpu_us=in_zones.get(e.name, 0.0)) if e.kind == "zone" else e for e in entries]
         for entry in sorted(entries, key=lambda entry: (_ORDER.index(entry.kind), -entry.total_us)):
             key = entry.name
             while key in self._entries:
                 key += f" ({entry.platform if self._entries[key].kind == entry.kind else entry.kind})"
             self._entries[key] = entry
+
+    @property
+    def busy_us(self) -> float | None:
+        """How long the GPU computed; of several, the mean. None if its activity was not recorded."""
+        return None if self._busy_us is None else sum(self._busy_us.values()) / max(len(self._busy_us), 1)
+
+    @property
+    def busy_share(self) -> float | None:
+        return None if self.busy_us is None else self.busy_us / max(self.wall_us, 1e-3)
 
     def __getitem__(self, name: str) -> SummaryRow:
         if name in self._entries:
@@ -94,16 +150,38 @@ class Summary(Mapping[str, SummaryRow]):
     def __str__(self) -> str:
         return as_text(self._parts())
 
+    def _headline(self) -> str:
+        if self._busy_us is None:
+            return f"{duration_text(self.wall_us)} on {self.ran_on}, whose busy share was not recorded"
+        return busy_text(self.ran_on, self.wall_us, self._busy_us)
+
     def _parts(self) -> Parts:
+        yield self._headline()
+        if self._gaps:
+            idle_us: dict[str, float] = defaultdict(float)
+            for gap in self._gaps:
+                idle_us[gap.cause] += gap.total_us
+            causes = sorted(idle_us, key=lambda cause: -idle_us[cause])[:5]
+            yield "Idle because of: " + ", ".join(f"{cause} {duration_text(idle_us[cause])}" for cause in causes)
+        for table in (found._table(_ROWS_BY) for found in self._by if found):
+            yield from ("", table)
         seen: Counter[str] = Counter()
-        rows = []
+        shown = []
         for row in (row for row in self.values() if row.kind not in ("scope", "mark")):
             seen[row.kind] += 1
-            if seen[row.kind] <= _ROWS_PER_KIND:
-                name = short_name(row.name) if row.kind == "kernel" else clipped(row.name, _NAME_WIDTH)
-                rows.append(["sim " * (row.platform == "sim") + row.kind, name, *_figures(row)])
-        yield f"{self.wall_us / 1e3:,.1f} ms on {self.ran_on}"
-        yield Table(("kind", "name", *_FIGURES), rows, range(2, 6))
+            if seen[row.kind] <= (_ROWS_BY if self._by else _ROWS_PER_KIND):
+                shown.append(row)
+        kernels = iter(short_names([row.name for row in shown if row.kind == "kernel"]))
+        rows = [
+            [
+                "sim " * (row.platform == "sim") + row.kind,
+                next(kernels) if row.kind == "kernel" else clipped(row.name, _NAME_WIDTH),
+                *_figures(row),
+                "" if row.gpu_us is None else f"{row.gpu_us:,.2f}",
+            ]
+            for row in shown
+        ]
+        yield from ("", Table(("kind", "name", *_FIGURES, f"{self._time_label} µs"), rows, range(2, 7)))
         if hidden := seen.total() - len(rows):
             yield f"{hidden:,} shorter rows are left out."
         for kernel in self.kernels.values():
@@ -141,22 +219,15 @@ def _entry(kind: str, platform: str, name: str, parts: Sequence[NDArray[Any]]) -
     return SummaryRow(name, kind, platform, len(durations_ns), total_us, median, third - first, low, high)
 
 
-def _groups(keys: NDArray[Any]) -> Iterator[tuple[int, NDArray[np.int64]]]:
-    order = np.argsort(keys, kind="stable")
-    for members in np.split(order, np.flatnonzero(np.diff(keys[order])) + 1) if len(keys) else ():
-        yield int(keys[members[0]]), members
-
-
 def _host_and_stream_durations(recorded: Recorded) -> Durations:
-    zones: dict[str, list[int]] = defaultdict(list)
-    for span in recorded.zones:
-        zones[span.name].append(span.end_ns - span.start_ns)
     durations: Durations = defaultdict(list)
-    for name, values in zones.items():
-        durations["zone", "host", name].append(np.array(values))
+    for spans in (recorded.zones, recorded.ranges):
+        lengths = spans.rows["end_ns"] - spans.rows["start_ns"]
+        for name, members in groups(spans.rows["name"]):
+            durations["zone", "host", spans.names[name]].append(lengths[members])
     for platform, found in recorded.activity.items():
         lengths = found["end_ns"] - found["start_ns"]
-        for key, members in _groups(found["label"] * len(KINDS) + found["kind"]):
+        for key, members in groups(found["label"] * len(KINDS) + found["kind"]):
             kind, name = KINDS[key % len(KINDS)], found.labels[key // len(KINDS)]
             if (kind, platform) != ("call", "sim"):  # on sim, the launch is the kernel
                 durations[kind, "host" if kind == "call" else platform, name].append(lengths[members])
@@ -173,7 +244,7 @@ def _inside(launches: Sequence[ScopedLaunch], pooled: Durations) -> KernelScopes
         for role, life_ns in enumerate(np.bincount(roles, _recorded_lives_ns(launch)).tolist()):
             if life_ns:
                 lives[launch.role_name(role)] += life_ns
-        for scope, members in _groups(d.scope):
+        for scope, members in groups(d.scope):
             name, kind = d.name(scope), "mark" if launch.is_mark(scope) else "scope"
             ours[kind, launch.platform, name].append(part := duration_ns[members])
             for role, total_ns in enumerate(np.bincount(roles[d.warp[members]], part).tolist()):

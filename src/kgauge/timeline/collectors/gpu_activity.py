@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import sys
+import threading
 from collections.abc import Sequence
 
 import numpy as np
@@ -18,7 +19,7 @@ from kgauge.runtime.cuda import driver
 from kgauge.runtime.platform import Platform
 from kgauge.runtime.registry import platform_on
 from kgauge.timeline.collectors.base import Clocks, Collector
-from kgauge.timeline.recorded import Recorded
+from kgauge.timeline.recorded import AUTOGRAD_THREAD, Recorded
 from kgauge.timeline.scopes.arena import own_stream
 from kgauge.timeline.zones import Span, ZoneLog
 
@@ -36,6 +37,19 @@ def wait_for_gpus() -> None:
     for device in range(driver.check(api.cuDeviceGetCount(), "count the GPUs")):
         if driver.check(api.cuDevicePrimaryCtxGetState(device), "find the GPUs in use")[1]:
             platform_on(device).synchronize()
+
+
+def is_alone(recorded: Recorded) -> bool:
+    """Whether no other thread can be inside a CUDA call now. NCCL's watchdog and JAX's threads make calls at any time."""
+    found, distributed = recorded.activity["cuda"], sys.modules.get("torch.distributed")
+    if jax.is_started() or (distributed and distributed.is_available() and distributed.is_initialized()):
+        return False
+    callers = set(np.unique(found["thread"][found["kind"] == CALL]).tolist()) - {threading.get_native_id()}
+    others = [thread for thread in threading.enumerate() if thread is not threading.current_thread()]
+    # A backward thread works only while its caller waits, and tqdm's monitor never touches a GPU.
+    return all(recorded.thread_names.get(thread, "").startswith(AUTOGRAD_THREAD) for thread in callers) and all(
+        type(thread).__module__.startswith("tqdm") or thread.name.startswith("Dummy-") for thread in others
+    )
 
 
 class ActivityCollector(Collector):

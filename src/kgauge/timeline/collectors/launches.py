@@ -76,6 +76,8 @@ class LaunchRecorder(Collector):
 
     def launch(self, launch: Launch) -> None:
         called_ns = time.monotonic_ns()
+        if launch.platform.simulated and (listener := self._zones.call_listener) is not None:
+            listener(called_ns)
         key = launch.function, self.options.realtime
         if (variant := _variants.get(key)) is None:
             with self._zones.own_work("compile scopes"):

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
-from kgauge.cupti import holder
+from kgauge.cupti import activity, holder
 from kgauge.errors import CompileError, CuptiError, KgaugeError, SetupError, TraceError
 from kgauge.measure.timers.clock_sync import ClockMap, ClockPoint, read_clocks
 from kgauge.runtime import observer
@@ -23,6 +23,7 @@ from kgauge.timeline.scopes.layout import ScopeOptions
 
 if TYPE_CHECKING:
     from kgauge.timeline.collectors.counters import CounterCollector
+    from kgauge.timeline.collectors.samples import SampleCollector
 
 _only_one = threading.Lock()
 
@@ -42,7 +43,7 @@ class TraceSession:
             raise TraceError("A trace is already running in this process. Use kg.zone for a part of it.")
         self._platform, self._pid, self._zones = platform, os.getpid(), zones.ZoneLog()
         self._collectors: list[Collector] = []
-        self._counters: CounterCollector | None = None
+        self._counters: CounterCollector | SampleCollector | None = None
         self._first_clocks: dict[Platform, ClockPoint | None] = {}
         self.recorded = Recorded(0, 0, platform.description)
         self.failure: KgaugeError | None = None  # the first thing that went wrong while it ended
@@ -64,11 +65,27 @@ class TraceSession:
                 raise
             self.recorded.notes.append(f"There are zones and scopes, but no GPU activity. {error}")
 
-    def enable_metrics(self, metrics: str | Iterable[str], ranges: str) -> None:
+    def record_operators(self) -> None:
+        from kgauge.timeline.collectors.nvtx_ranges import NvtxCollector
+        from kgauge.timeline.collectors.operators import OperatorCollector
+
+        on_gpu = any(isinstance(collector, gpu_activity.ActivityCollector) for collector in self._collectors)
+        self._collectors.append(NvtxCollector())
+        self._collectors.append(OperatorCollector(self._platform, self._zones, watch_calls=on_gpu))
+
+    def begin(self) -> None:
+        """The traced span starts here, after whatever takes long to start."""
+        self.recorded.start_ns = time.monotonic_ns()
+
+    def enable_metrics(self, metrics: str | Iterable[str], ranges: str, interval_us: float) -> None:
         from kgauge.timeline.collectors.counters import CounterCollector
+        from kgauge.timeline.collectors.samples import SampleCollector
 
         if self._counters is None:
-            self._counters = CounterCollector(self._platform, self._zones, metrics, ranges)
+            if metrics == "sampled":
+                self._counters = SampleCollector(self._platform, self._zones, interval_us)
+            else:
+                self._counters = CounterCollector(self._platform, self._zones, metrics, ranges)
             self._collectors.append(self._counters)
         self._counters.resume()
 
@@ -91,14 +108,16 @@ class TraceSession:
                 if self._first_clocks:
                     with self._zones.own_work("wait for the GPU"):
                         self._try(gpu_activity.wait_for_gpus)
+                    recorded.end_ns = time.monotonic_ns()
             if self._first_clocks:
                 clocks = self._try(self._fit_clocks) or {}
-                recorded.end_ns = time.monotonic_ns()
             recorded.clock_error_ns = max((clock.error_ns for clock in clocks.values()), default=0)
             for collector in self._collectors:
                 self._try(collector.gather, recorded, clocks)
             for found in recorded.activity.values():
                 recorded.notes += losses.activity_notes(found)
+            if self.failure is None and "cuda" in recorded.activity and gpu_activity.is_alone(recorded):
+                activity.detach()
 
     def _fit_clocks(self) -> dict[Platform, ClockMap]:
         last = {gpu: read_clocks(gpu) for gpu in self._first_clocks}

@@ -1,13 +1,17 @@
 """A drawing as Chrome's JSON. Tracy's importer reads it too, if ids are integers and no value is null."""
 
-import json
+import itertools
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, BinaryIO
 
-from kgauge.timeline.files.tracks import Drawing, Slice
+import msgspec
+
+from kgauge.timeline.files.tracks import Drawing, Slice, Track, lane_name, lanes
 
 Event = dict[str, Any]
+RECORDING_KEY = "kgaugeRecording"
+_ROOT, _SMS, _CHUNK = 1, 2, 4096
 
 
 def microseconds(ns: int) -> float:
@@ -33,40 +37,43 @@ def _slice_events(item: Slice, place: Event) -> Iterator[Event]:
 
 
 def _events(drawing: Drawing) -> Iterator[Event]:
-    groups: dict[str, int] = {}
-    last_tid = 0
+    """A process is the only kind of group, so the host and the streams share one, and the SMs another."""
+    numbers = itertools.count(_SMS + 1)
 
-    def named(group: str, track: str) -> tuple[Event, list[Event]]:
-        nonlocal last_tid
-        is_new, last_tid = group not in groups, last_tid + 1
-        place = {"pid": groups.setdefault(group, len(groups) + 1), "tid": last_tid}
-        facts: dict[str, Event] = {"thread_name": {"name": track}, "thread_sort_index": {"sort_index": last_tid}}
-        if is_new:
-            facts |= {"process_name": {"name": group}, "process_sort_index": {"sort_index": place["pid"]}}
-        return place, [{"name": name, "ph": "M", "ts": 0, **place, "args": args} for name, args in facts.items()]
+    def facts(kind: str, name: str, place: Event) -> Iterator[Event]:
+        order = place["tid" if kind == "thread" else "pid"]
+        for fact, args in (("name", {"name": name}), ("sort_index", {"sort_index": order})):
+            yield {"name": f"{kind}_{fact}", "ph": "M", "ts": 0, **place, "args": args}
 
+    def track_events(track: Track, pid: int) -> Iterator[Event]:
+        places: list[Event] = []
+        for lane, item in lanes(track):
+            if lane == len(places):
+                places.append({"pid": pid, "tid": next(numbers)})
+                yield from facts("thread", lane_name(track, lane), places[lane])
+            yield from _slice_events(item, places[lane])
+
+    root = {"pid": _ROOT, "tid": _ROOT}
+    yield from facts("process", str(drawing.about["device"]), root)
     for track in drawing.tracks:
-        place, names = named(track.group, track.name)
-        yield from names
-        for item in track.slices:
-            yield from _slice_events(item, place)
-    if drawing.plots:
-        place, names = named("Counters", "Counters")
-        yield from names
-        for plot in drawing.plots:
-            for at_ns, value in plot.points:
-                yield {"name": plot.name, "ph": "C", "ts": microseconds(at_ns), **place, "args": {plot.name: value}}
-    if drawing.notes:
-        place, names = named("About this trace", "Notes")
-        yield from names
-        for note in drawing.notes:
-            yield from _slice_events(Slice(0, 0, note, "mark"), place)
+        yield from track_events(track, _ROOT)
+    for plot in drawing.plots:
+        for at_ns, value in plot.points:
+            yield {"name": plot.name, "ph": "C", "ts": microseconds(at_ns), **root, "args": {plot.name: value}}
+    yield from track_events(Track("Notes", [Slice(0, 0, note, "mark") for note in drawing.notes]), _ROOT)
+    for number, track in enumerate(drawing.warps):
+        if not number:
+            yield from facts("process", "SMs", {"pid": _SMS, "tid": _SMS})
+        yield from track_events(track, _SMS)
 
 
-def encode(drawing: Drawing) -> bytes:
-    document = {
-        "otherData": {**drawing.about, "notes": drawing.notes},
-        "displayTimeUnit": "ns",
-        "traceEvents": list(_events(drawing)),
-    }
-    return json.dumps(document, separators=(",", ":"), allow_nan=False).encode()
+def write(file: BinaryIO, drawing: Drawing, recording: bytes) -> None:
+    encode, events = msgspec.json.encode, _events(drawing)
+    file.write(encode({"otherData": {**drawing.about, "notes": drawing.notes}, "displayTimeUnit": "ns"})[:-1])
+    before = b',"traceEvents":['
+    while some := list(itertools.islice(events, _CHUNK)):
+        file.write(before + encode(some)[1:-1])
+        before = b",\n"
+    file.write(b'],\n"%s":' % RECORDING_KEY.encode())
+    file.write(encode(recording))
+    file.write(b"}\n")

@@ -1,45 +1,62 @@
 """A drawing as a native Perfetto trace."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, BinaryIO
 
+from google.protobuf import wrappers_pb2
 from perfetto.protos.perfetto.trace import perfetto_trace_pb2 as messages
 
-from kgauge.timeline.files.tracks import Drawing, Slice
+from kgauge.timeline.files.tracks import Drawing, Slice, Track, lane_name, lanes
 
+RECORDING_FIELD = 4096  # of a packet. Perfetto skips a field that it does not know
 _EVENT = messages.TrackEvent
-_SEQUENCE = 1
+_SEQUENCE, _CHUNK_PACKETS, _CHUNK_BYTES = 1, 8192, 1 << 20
+_RECORDING_TAG = b"\x82\x80\x02"  # that field's number and "length follows", as a varint
 
 
 class _Writer:
-    def __init__(self) -> None:
-        self.trace = messages.Trace()
-        self._groups: dict[str, int] = {}
-        self._last_uuid = 0
+    """Traces that follow each other in a file are one trace, so it writes a small one whenever that is full."""
 
-    def track(self, group: str | None, name: str) -> Any:
-        if group is not None and group not in self._groups:
-            parent = self.track(None, group)
-            parent.child_ordering = messages.TrackDescriptor.EXPLICIT
-            self._groups[group] = parent.uuid
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self._trace, self._last_uuid = file, messages.Trace(), 0
+
+    def flush(self) -> None:
+        self._file.write(self._trace.SerializeToString())
+        self._trace = messages.Trace()
+
+    def packet(self) -> Any:
+        if len(self._trace.packet) >= _CHUNK_PACKETS:
+            self.flush()
+        return self._trace.packet.add(trusted_packet_sequence_id=_SEQUENCE)
+
+    def track(self, parent: int, name: str) -> Any:
         self._last_uuid += 1
-        descriptor = self.trace.packet.add(trusted_packet_sequence_id=_SEQUENCE).track_descriptor
+        descriptor = self.packet().track_descriptor
         descriptor.uuid = descriptor.sibling_order_rank = self._last_uuid
         descriptor.name = name
         # Tracks of one name, such as those of two threads, would be drawn as one.
         descriptor.sibling_merge_behavior = messages.TrackDescriptor.SIBLING_MERGE_BEHAVIOR_NONE
-        if group is not None:
-            descriptor.parent_uuid = self._groups[group]
+        if parent:
+            descriptor.parent_uuid = parent
         return descriptor
 
+    def group(self, parent: int, name: str) -> int:
+        descriptor = self.track(parent, name)
+        descriptor.child_ordering = messages.TrackDescriptor.EXPLICIT
+        return int(descriptor.uuid)
+
     def event(self, uuid: int, at_ns: int, kind: int) -> Any:
-        event = self.trace.packet.add(timestamp=at_ns, trusted_packet_sequence_id=_SEQUENCE).track_event
+        packet = self.packet()
+        packet.timestamp, event = at_ns, packet.track_event
         event.type, event.track_uuid = kind, uuid
         return event
 
-    def slices(self, uuid: int, slices: list[Slice]) -> None:
-        open_ends: list[int] = []
-        for item in slices:
+    def slices(self, parent: int, track: Track) -> None:
+        known: list[tuple[int, list[int]]] = []  # each lane's uuid, and the ends of its open slices
+        for lane, item in lanes(track):
+            if lane == len(known):
+                known.append((self.track(parent, lane_name(track, lane)).uuid, []))
+            uuid, open_ends = known[lane]
             while open_ends and open_ends[-1] <= item.start_ns:
                 self.event(uuid, open_ends.pop(), _EVENT.TYPE_SLICE_END)
             instant = item.category == "mark"
@@ -54,8 +71,9 @@ class _Writer:
                 event.terminating_flow_ids.append(item.arrow_in)
             if not instant:
                 open_ends.append(item.end_ns)
-        for end_ns in reversed(open_ends):
-            self.event(uuid, end_ns, _EVENT.TYPE_SLICE_END)
+        for uuid, open_ends in known:
+            for end_ns in reversed(open_ends):
+                self.event(uuid, end_ns, _EVENT.TYPE_SLICE_END)
 
 
 def _annotate(event: Any, args: Mapping[str, str | int]) -> None:
@@ -63,15 +81,28 @@ def _annotate(event: Any, args: Mapping[str, str | int]) -> None:
         event.debug_annotations.add(name=name, **{"string_value" if isinstance(value, str) else "int_value": value})
 
 
-def encode(drawing: Drawing) -> bytes:
-    writer = _Writer()
+def write(file: BinaryIO, drawing: Drawing, recording: bytes) -> None:
+    writer = _Writer(file)
+    root = writer.group(0, str(drawing.about["device"]))
     about = [Slice(0, 0, "kgauge", "mark", drawing.about), *(Slice(0, 0, note, "mark") for note in drawing.notes)]
-    writer.slices(writer.track(None, "About this trace").uuid, about)
+    writer.slices(root, Track("About this trace", about))
+    for at in range(0, len(recording), _CHUNK_BYTES):
+        field = wrappers_pb2.BytesValue(value=recording[at : at + _CHUNK_BYTES]).SerializeToString()
+        writer.packet().MergeFromString(_RECORDING_TAG + field[1:])
+        writer.flush()
     for track in drawing.tracks:
-        writer.slices(writer.track(track.group, track.name).uuid, track.slices)
+        writer.slices(root, track)
     for plot in drawing.plots:
-        descriptor = writer.track("Counters", plot.name)
+        descriptor = writer.track(root, plot.name)
         descriptor.counter.SetInParent()
+        uuid = descriptor.uuid
         for at_ns, value in plot.points:
-            writer.event(descriptor.uuid, at_ns, _EVENT.TYPE_COUNTER).double_counter_value = value
-    return bytes(writer.trace.SerializeToString())
+            writer.event(uuid, at_ns, _EVENT.TYPE_COUNTER).double_counter_value = value
+    groups: dict[str, int] = {}
+    for track in drawing.warps:
+        for parent, name in ((None, "SMs"), ("SMs", track.group)):
+            if name not in groups:
+                groups[name] = writer.group(root if parent is None else groups[parent], name)
+        writer.slices(groups[track.group], track)
+    writer.packet().MergeFromString(_RECORDING_TAG + b"\0")  # an empty part ends the file
+    writer.flush()

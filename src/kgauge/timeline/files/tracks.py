@@ -1,4 +1,4 @@
-"""Lays a recording out as tracks of properly nested slices, which is what every viewer needs."""
+"""Lays a recording out as tracks of properly nested slices, which is what every viewer needs. It is all lazy."""
 
 import dataclasses
 import heapq
@@ -9,10 +9,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kgauge.cupti.activity_rows import CALL, KERNEL, Activity
-from kgauge.timeline.recorded import KINDS, Plot, Recorded, ScopedLaunch
+from kgauge.cupti.activity_rows import CALL, KERNEL
+from kgauge.cupti.kernel_names import short_names
+from kgauge.timeline.analysis import sampled
+from kgauge.timeline.analysis.attribution import Attribution, shapes_text
+from kgauge.timeline.analysis.intervals import Indices, groups
+from kgauge.timeline.recorded import KINDS, Operators, Recorded, ScopedLaunch, Spans
 
-FORMAT_NAME, FORMAT_VERSION = "kgauge-trace", 1
+FORMAT_NAME, FORMAT_VERSION = "kgauge-trace", 2
+_CHUNK = 4096
+Arguments = dict[str, str | int]
 
 
 class Slice(NamedTuple):
@@ -20,23 +26,30 @@ class Slice(NamedTuple):
     end_ns: int
     name: str
     category: str  # a "mark" is an instant
-    args: dict[str, str | int] | None = None
+    args: Arguments | None = None
     arrows_out: Sequence[int] = ()
     arrow_in: int = 0
 
 
 class Track(NamedTuple):
-    group: str
     name: str
-    slices: list[Slice]  # by start, each after those that hold it
+    slices: Iterable[Slice]  # by start, each after those that hold it
+    nest: bool = True
+    group: str = ""  # for a warp's track, its SM
+
+
+class Curve(NamedTuple):
+    name: str
+    points: Iterable[tuple[int, float]]
 
 
 @dataclasses.dataclass(frozen=True)
 class Drawing:
-    tracks: list[Track]
-    plots: list[Plot]
-    about: dict[str, str | int]
+    about: Arguments
     notes: list[str]
+    tracks: Iterable[Track]  # the host's threads, and then the streams
+    plots: Iterable[Curve]
+    warps: Iterable[Track]
 
 
 def text(value: str) -> str:
@@ -44,116 +57,161 @@ def text(value: str) -> str:
     return value if value.isascii() else value.encode(errors="backslashreplace").decode()
 
 
-def lanes(group: str, name: str, slices: Iterable[Slice], *, nest: bool = True) -> list[Track]:
-    """A slice that overlaps another without lying inside it goes to a further track."""
-    tracks: list[Track] = []
+def lanes(track: Track) -> Iterator[tuple[int, Slice]]:
+    """Each slice with its lane. One that overlaps another without lying inside it goes to a further lane."""
     open_ends: list[list[int]] = []
-    for item in sorted(slices, key=lambda item: (item.start_ns, -item.end_ns)):
-        for track, ends in zip(tracks, open_ends, strict=True):  # noqa: B007
+    for item in track.slices:
+        for lane, ends in enumerate(open_ends):  # noqa: B007
             while ends and ends[-1] <= item.start_ns:
                 ends.pop()
-            if not ends or (nest and item.end_ns <= ends[-1]):
+            if not ends or (track.nest and item.end_ns <= ends[-1]):
                 break
         else:
-            tracks.append(track := Track(text(group), text(f"{name} ({len(tracks) + 1})" if tracks else name), []))
+            lane = len(open_ends)
             open_ends.append(ends := [])
-        track.slices.append(item)
         ends.append(item.end_ns)
-    return tracks
+        yield lane, item
 
 
-def draw(recorded: Recorded, max_scopes: int | None) -> Drawing:
-    origin = recorded.start_ns
-    threads: dict[int, list[Slice]] = defaultdict(list)
-    for category, spans in (("zone", recorded.zones), ("kgauge", recorded.own_work)):
-        for span in spans:
-            if span.start_ns >= origin:
-                threads[span.thread].append(
-                    Slice(span.start_ns - origin, span.end_ns - origin, text(span.name), category)
-                )
-    streams, first_arrow = [], 1
-    for platform, found in recorded.activity.items():
-        streams += _stream_tracks(platform, found, origin, threads, first_arrow)
-        first_arrow += len(found)
-    tracks = [
-        track
-        for thread, slices in threads.items()
-        for track in lanes("Host", recorded.thread_names.get(thread, f"Thread {thread}"), slices)
-    ]
-    chosen, sample_note = sample_warps(recorded.launches, max_scopes)
-    tracks += streams + _warp_tracks(recorded.launches, chosen, origin)
-    plots = [Plot(text(p.name), [(max(at - origin, 0), value) for at, value in p.points]) for p in recorded.plots]
-    about: dict[str, str | int] = {"format": FORMAT_NAME, "version": FORMAT_VERSION, "device": recorded.ran_on}
-    about |= {"start_monotonic_ns": origin, "clock_error_ns": recorded.clock_error_ns}
-    return Drawing(tracks, plots, about, [text(note) for note in (*recorded.notes, *sample_note)])
+def lane_name(track: Track, lane: int) -> str:
+    return text(f"{track.name} ({lane + 1})" if lane else track.name)
+
+
+def _in_order(item: Slice) -> tuple[int, int]:
+    return item.start_ns, -item.end_ns
+
+
+def _chunks(rows: NDArray[Any], members: Indices, origin: int) -> Iterator[tuple[Indices, list[int], list[int]]]:
+    """Some of `members` at a time, in the order of a track, with their starts and ends."""
+    members = members[np.lexsort((-rows["end_ns"][members], rows["start_ns"][members]))]
+    for at in range(0, len(members), _CHUNK):
+        part = members[at : at + _CHUNK]
+        starts, ends = (np.maximum(rows[edge][part] - origin, 0).tolist() for edge in ("start_ns", "end_ns"))
+        yield part, starts, ends
+
+
+def draw(recorded: Recorded, notes: Sequence[str] = ()) -> Drawing:
+    about: Arguments = {"format": FORMAT_NAME, "version": FORMAT_VERSION, "device": recorded.ran_on}
+    about |= {"start_monotonic_ns": recorded.start_ns, "clock_error_ns": recorded.clock_error_ns}
+    about |= {} if recorded.rank is None else {"rank": recorded.rank}
+    warps = _warp_tracks(recorded.launches, recorded.start_ns)
+    return Drawing(about, [text(note) for note in (*recorded.notes, *notes)], _tracks(recorded), _plots(recorded), warps)
+
+
+def _tracks(recorded: Recorded) -> Iterator[Track]:
+    origin, threads = recorded.start_ns, defaultdict[int, list[Iterator[Slice]]](list)
+    own = Spans.of(span for span in recorded.own_work if span.start_ns >= origin)
+    for category, spans in (("zone", recorded.zones), ("range", recorded.ranges), ("kgauge", own)):
+        for thread, members in groups(spans.rows["thread"]):
+            threads[thread].append(_span_slices(spans, members, origin, category))
+    if (operators := recorded.operators) is not None:
+        for thread, members in groups(operators.rows["thread"]):
+            threads[thread].append(_operator_slices(operators, members, origin))
+    streams: list[Track] = []
+    first_arrow = 1
+    for platform in recorded.activity:
+        drawn = _DrawnActivity(Attribution(recorded, platform), first_arrow)
+        calls = np.flatnonzero(drawn.found["kind"] == CALL)
+        for thread, members in groups(drawn.found["thread"][calls]):
+            threads[thread].append(drawn.calls(calls[members]))
+        streams += drawn.streams()
+        first_arrow += len(drawn.found)
+    for thread in sorted(threads):
+        name = recorded.thread_names.get(thread, f"Thread {thread}")
+        yield Track(name, heapq.merge(*threads[thread], key=_in_order))
+    yield from streams
+
+
+def _span_slices(spans: Spans, members: Indices, origin: int, category: str) -> Iterator[Slice]:
+    for part, starts, ends in _chunks(spans.rows, members, origin):
+        for start, end, name in zip(starts, ends, spans.rows["name"][part].tolist(), strict=True):
+            yield Slice(start, end, text(spans.names[name]), category)
+
+
+def _origin(operators: Operators, site: int, inputs: int) -> Arguments:
+    place, module = operators.sites[site][:2]
+    found = {"shapes": shapes_text(operators.texts[inputs]), "module": module, "line": str(place)}
+    return {name: text(value) for name, value in found.items() if value}
+
+
+def _operator_slices(operators: Operators, members: Indices, origin: int) -> Iterator[Slice]:
+    for part, starts, ends in _chunks(operators.rows, members, origin):
+        columns = (operators.rows[column][part].tolist() for column in ("name", "site", "inputs"))
+        for start, end, name, site, inputs in zip(starts, ends, *columns, strict=True):
+            yield Slice(start, end, text(operators.texts[name]), "op", _origin(operators, site, inputs))
 
 
 def _device_name(platform: str, device: int) -> str:
     return "sim (not GPU times)" if platform == "sim" else f"GPU {device}"
 
 
-def _stream_tracks(
-    platform: str, found: Activity, origin: int, threads: dict[int, list[Slice]], first_arrow: int
-) -> list[Track]:
-    """Also adds the calls to their `threads`."""
-    names = ("kind", "device", "stream", "correlation", "graph", "thread", "registers", "shared_bytes", "nbytes")
-    times = [np.maximum(found[name] - origin, 0).tolist() for name in ("start_ns", "end_ns")]
-    rows = zip(found.names, *times, *(found[name].tolist() for name in (*names, "grid", "block")), strict=True)
-    arrows: dict[int, list[int]] = {call: [] for call in found["correlation"][found["kind"] == CALL].tolist()}
-    streams: dict[tuple[int, int], list[Slice]] = defaultdict(list)
-    graphs: dict[tuple[int, int, int], list[Slice]] = defaultdict(list)
-    for arrow, row in enumerate(rows, first_arrow):
-        name, start, end, kind, device, stream, call, graph, thread, registers, shared, nbytes, grid, block = row
-        if kind == CALL:
-            threads[thread].append(Slice(start, end, name, "call", {"correlation": call}, arrows[call]))
-            continue
-        args: dict[str, str | int] = {"correlation": call, **({"graph": graph} if graph else {})}
-        if kind == KERNEL:
-            args |= {"grid": "{} x {} x {}".format(*grid), "block": "{} x {} x {}".format(*block)}
-            args |= {"shared_bytes": shared, **({"registers": registers} if registers else {})}
-        else:
-            args["bytes"] = nbytes
-        if call in arrows:
-            arrows[call].append(arrow)
-        streams[device, stream].append(
-            item := Slice(start, end, text(name), KINDS[kind], args, (), arrow * (call in arrows))
-        )
-        if graph:
-            graphs[device, graph, call].append(item)
-    replays: dict[int, list[Slice]] = defaultdict(list)
-    for (device, graph, call), nodes in graphs.items():
-        span = nodes[0].start_ns, max(node.end_ns for node in nodes)
-        replays[device].append(Slice(*span, f"Graph {graph}", "graph", {"correlation": call, "nodes": len(nodes)}))
-    named = [(device, f"Stream {stream}", slices) for (device, stream), slices in sorted(streams.items())]
-    named += [(device, "Graph launches", slices) for device, slices in replays.items()]
-    return [
-        t for device, name, slices in named for t in lanes(_device_name(platform, device), name, slices, nest=False)
-    ]
+class _DrawnActivity:
+    """A row's arrow is its number."""
+
+    def __init__(self, of: Attribution, first_arrow: int) -> None:
+        self.of, self.found, self._first_arrow = of, of.found, first_arrow
+        self._names = [text(name) for name in short_names(of.found.labels, 80)]
+
+    def calls(self, members: Indices) -> Iterator[Slice]:
+        queued = np.flatnonzero(self.of.is_work)
+        queued = queued[np.argsort(self.of.call[queued], kind="stable")]
+        callers = self.of.call[queued]
+        for part, starts, ends in _chunks(self.found.rows, members, self.of.recorded.start_ns):
+            bounds = (np.searchsorted(callers, part, side).tolist() for side in ("left", "right"))
+            columns = (self.found[column][part].tolist() for column in ("label", "correlation"))
+            for start, end, label, call, low, high in zip(starts, ends, *columns, *bounds, strict=True):
+                arrows = (queued[low:high] + self._first_arrow).tolist()
+                yield Slice(start, end, self._names[label], "call", {"correlation": call}, arrows)
+
+    def streams(self) -> Iterator[Track]:
+        work = np.flatnonzero(self.of.is_work)
+        for device, on_device in groups(self.found["device"][work]):
+            ours, name = work[on_device], _device_name(self.of.platform, device)
+            for stream, members in groups(self.found["stream"][ours]):
+                yield Track(f"{name} stream {stream}", self._work(ours[members]), nest=False)
+            if len(nodes := ours[self.found["graph"][ours] > 0]):
+                yield Track(f"{name} graph launches", self._replays(self.found.rows[nodes]), nest=False)
+
+    def _work(self, members: Indices) -> Iterator[Slice]:
+        of, ops = self.of, self.of.operators.rows
+        names = ("label", "kind", "correlation", "graph", "registers", "shared_bytes", "nbytes", "grid", "block")
+        for part, starts, ends in _chunks(self.found.rows, members, of.recorded.start_ns):
+            arrows = (part + self._first_arrow) * (of.call[part] >= 0)
+            columns = (*(self.found[name][part] for name in names), arrows, of.op[part], of.site[part])
+            for start, end, *row in zip(starts, ends, *(column.tolist() for column in columns), strict=True):
+                label, kind, call, graph, registers, shared, nbytes, grid, block, arrow, op, site = row
+                args: Arguments = {"op": text(of.operators.texts[ops["name"][op]])} if op >= 0 else {}
+                args |= _origin(of.operators, site, ops["inputs"][op] if op >= 0 else 0)
+                args |= {"correlation": call, **({"graph": graph} if graph else {})}
+                if kind == KERNEL:
+                    args |= {"grid": "{} x {} x {}".format(*grid), "block": "{} x {} x {}".format(*block)}
+                    args |= {"shared_bytes": shared, **({"registers": registers} if registers else {})}
+                else:
+                    args["bytes"] = nbytes
+                yield Slice(start, end, self._names[label], KINDS[kind], args, (), arrow)
+
+    def _replays(self, nodes: NDArray[Any]) -> Iterator[Slice]:
+        origin, replays = self.of.recorded.start_ns, []
+        for call, members in groups(nodes["correlation"]):
+            span = max(int(nodes["start_ns"][members].min()) - origin, 0), int(nodes["end_ns"][members].max()) - origin
+            name = f"Graph {nodes['graph'][members[0]]}"
+            replays.append(Slice(*span, name, "graph", {"correlation": call, "nodes": len(members)}))
+        yield from sorted(replays, key=_in_order)
 
 
-def sample_warps(launches: Sequence[ScopedLaunch], max_scopes: int | None) -> tuple[list[NDArray[np.bool_]], list[str]]:
-    """Which warps of each launch to draw. Whole SMs come first, since a missing block would look like an idle SM."""
-    warps = [launch.decoded.warps for launch in launches]
-    scopes = [np.bincount(launch.decoded.warp, minlength=len(launch.decoded.warps)) for launch in launches]
-    total = sum(int(counts.sum()) for counts in scopes)
-    # Each warp is a slice too.
-    if max_scopes is None or max(total, sum(map(len, warps))) <= max_scopes:
-        return [np.ones(len(ours), bool) for ours in warps], []
-    sm, weight = np.concatenate([ours["sm"] for ours in warps]), np.concatenate(scopes) + 1
-    by_sm = np.bincount(sm, weight)
-    used = np.flatnonzero(by_sm)
-    count = min(max(int(max_scopes // by_sm.max()), 1), len(used))
-    chosen = np.isin(sm, used[np.linspace(0, len(used) - 1, count).astype(int)])
-    how = f"those of {count} of the {len(used)} SMs"
-    if weight[chosen].sum() > max_scopes:
-        keys = np.concatenate([ours["block"].astype(np.int64) + (number << 32) for number, ours in enumerate(warps)])
-        block = np.unique(keys[chosen], return_inverse=True)[1]
-        stride = -(-int(weight[chosen].sum()) // max(max_scopes, 1))
-        chosen[chosen] = block % stride == 0
-        how = f"those of one block in {stride:,} on one SM"
-    shown = int((weight[chosen] - 1).sum())
-    note = f"This file shows a sample of {shown:,} of the {total:,} scopes: {how}. Raise max_scopes for more."
-    return np.split(chosen, np.cumsum([len(ours) for ours in warps])[:-1]), [note]
+def _plots(recorded: Recorded) -> Iterator[Curve]:
+    origin, samples = recorded.start_ns, recorded.samples
+    for plot in recorded.plots:
+        yield Curve(text(plot.name), ((max(at - origin, 0), value) for at, value in plot.points))
+    starts, ends = np.maximum(samples.times_ns.T - origin, 0)
+    # After the last sample, and before a hole, a plot drops to zero.
+    last = np.r_[starts[1:] - ends[:-1] > (ends - starts)[:-1], True][: len(starts)]
+    times = np.insert(starts, np.flatnonzero(last) + 1, ends[last])
+    for metric, column in zip(samples.metrics, samples.values.T, strict=False):
+        values = np.insert(column.round(1), np.flatnonzero(last) + 1, 0.0)
+        # Tracy joins the points with lines, so a level stretch keeps both of its ends.
+        changes = np.r_[True, np.diff(values) != 0] | np.r_[np.diff(values) != 0, True]
+        yield Curve(sampled.LABELS.get(metric, metric), zip(times[changes].tolist(), values[changes].tolist(), strict=True))
 
 
 class _Block(NamedTuple):
@@ -188,14 +246,14 @@ def _blocks(launch: ScopedLaunch, chosen: NDArray[np.bool_], origin: int) -> Ite
         yield sm, _Block(min(life.start_ns for life in lives), max(life.end_ns for life in lives), warps)
 
 
-def _warp_tracks(launches: Sequence[ScopedLaunch], chosen: Sequence[NDArray[np.bool_]], origin: int) -> list[Track]:
+def _warp_tracks(launches: Sequence[ScopedLaunch], origin: int) -> Iterator[Track]:
     """Blocks that follow each other on an SM share a slot, so there are as many tracks as resident warps."""
-    sms: dict[tuple[str, int], list[_Block]] = defaultdict(list)
-    for launch, ours in zip(launches, chosen, strict=True):
-        for sm, block in _blocks(launch, ours, origin) if ours.any() else ():
-            sms[_device_name(launch.platform, launch.device), sm].append(block)
-    tracks = []
-    for (device, sm), blocks in sorted(sms.items()):
+    sms: dict[tuple[str, int], list[ScopedLaunch]] = defaultdict(list)
+    for launch in launches:
+        for sm in np.unique(launch.decoded.warps["sm"]).tolist():
+            sms[_device_name(launch.platform, launch.device), sm].append(launch)
+    for device, sm in sorted(sms):
+        blocks = (b for launch in sms[device, sm] for _, b in _blocks(launch, launch.decoded.warps["sm"] == sm, origin))
         free_at: list[tuple[int, int]] = []
         slots: dict[tuple[int, int], list[Slice]] = defaultdict(list)
         for block in sorted(blocks, key=lambda block: block.start_ns):
@@ -204,5 +262,4 @@ def _warp_tracks(launches: Sequence[ScopedLaunch], chosen: Sequence[NDArray[np.b
             for warp, slices in block.warps.items():
                 slots[slot, warp] += slices
         for (slot, warp), slices in sorted(slots.items()):
-            tracks += lanes(f"{device} SM {sm}", f"SM {sm} slot {slot} warp {warp}", slices)
-    return tracks
+            yield Track(f"SM {sm} slot {slot} warp {warp}", sorted(slices, key=_in_order), group=f"{device} SM {sm}")
