@@ -44,18 +44,21 @@ def module_call() -> Any:
 def build_flags() -> list[str]:
     """For C++ that is loaded into this torch. Its structs have another layout without NDEBUG."""
     torch = sys.modules["torch"]
-    root, abi = Path(torch.__file__).parent, int(torch.compiled_with_cxx11_abi())
+    root, abi = Path(str(torch.__file__)).parent, int(torch.compiled_with_cxx11_abi())
     linking = [f"-L{root}/lib", f"-Wl,-rpath,{root}/lib", "-ltorch_cpu", "-lc10"]
     return ["-std=c++20", "-DNDEBUG", f"-D_GLIBCXX_USE_CXX11_ABI={abi}", f"-I{root}/include", *linking]
 
 
-def overload_named(name: str, overload: str) -> Any:
+def overload_named(name: str, overload: str | None) -> Any:
     """`torch.ops.aten.add.Tensor` for "aten::add" and "Tensor". None for what is no operator of the dispatcher's."""
     space, _, short = name.partition("::")
     if not (space.isidentifier() and short.isidentifier()):
         return None
     torch = sys.modules["torch"]
-    found = getattr(getattr(getattr(torch.ops, space), short, None), overload or "default", None)
+    packet = getattr(getattr(torch.ops, space), short, None)
+    if overload is None and isinstance(packet, torch._ops.OpOverloadPacket):
+        overload = next((name for name in ("default", "Tensor") if name in packet.overloads()), packet.overloads()[0])
+    found = getattr(packet, overload or "default", None)
     return found if isinstance(found, torch._ops.OpOverload) else None
 
 

@@ -1,20 +1,23 @@
 // Reads a batch of decoded samples. From Python, each of these calls would contend with the program for the GIL.
-#include <cupti_pmsampling.h>
-#include <cupti_profiler_host.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
 
-typedef CUpti_PmSampling_CounterData_GetSampleInfo_Params Info;
-typedef CUpti_Profiler_Host_EvaluateToGpuValues_Params Values;
+// One of CUPTI's functions with its filled-in parameters, the field in them that picks a sample, and what it gives.
+typedef struct {
+  int (*function)(void*);
+  void* parameters;
+  size_t* index;
+  const void* result;
+  size_t result_bytes;
+} Step;
 
-// The functions are passed in, not linked, so that they belong to the copy of CUPTI that the process already uses.
-int kg_read(CUptiResult (*get_info)(Info*), Info* info, CUptiResult (*evaluate)(Values*), Values* values, size_t count,
-            uint64_t* times, double* results) {
+int kg_read(const Step* step, size_t count, char* results) {
   for (size_t sample = 0; sample < count; sample++) {
-    info->sampleIndex = values->rangeIndex = sample;
-    values->pMetricValues = results + sample * values->numMetrics;
-    CUptiResult status = get_info(info);
-    if (status || (status = evaluate(values))) return status;
-    times[2 * sample] = info->startTimestamp;
-    times[2 * sample + 1] = info->endTimestamp;
+    *step->index = sample;
+    int status = step->function(step->parameters);
+    if (status) return status;
+    memcpy(results + sample * step->result_bytes, step->result, step->result_bytes);
   }
   return 0;
 }

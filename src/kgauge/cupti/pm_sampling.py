@@ -5,6 +5,7 @@ import ctypes
 import functools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,6 +39,18 @@ def _schedule(device: int, metrics: tuple[str, ...]) -> PassSchedule:
     return schedule
 
 
+def _field(call: calls.Call, name: str) -> int:
+    return int(ctypes.addressof(call) + getattr(type(call), name).offset)
+
+
+def _fill(rows: NDArray[Any], call: calls.Call, index: str, result: int) -> None:
+    """Run `call` for each row, and copy what it leaves at the address `result`."""
+    function = ctypes.cast(call.function(), ctypes.c_void_p).value
+    step = (ctypes.c_size_t * 5)(function, ctypes.addressof(call), _field(call, index), result, rows.shape[1] * 8)
+    if status := _reader().kg_read(step, ctypes.c_size_t(len(rows)), rows.ctypes):
+        raise calls.error_for(status, call.doing)
+
+
 class PmSampler:
     def __init__(self, handle: int, schedule: PassSchedule, interval_ns: int) -> None:
         own, names = {"pPmSamplingObject": handle}, {"numMetrics": len(schedule.metrics)}
@@ -52,9 +65,9 @@ class PmSampler:
         self._clear = calls.PmCounterDataImageInitialize(**own, counterDataSize=len(self._data), pCounterData=address)
         self._decode, self._tally = calls.PmDecodeData(**own, **data), calls.PmGetCounterDataInfo(**data)
         self._info = calls.PmGetSampleInfo(**own, **data)
-        self._values = calls.EvaluateToGpuValues(
-            **data, **names, pHostObject=schedule.host.handle, ppMetricNames=schedule.names
-        )
+        self._one_sample = (ctypes.c_double * len(schedule.metrics))()
+        host = {"pHostObject": schedule.host.handle, "pMetricValues": ctypes.addressof(self._one_sample)}
+        self._values = calls.EvaluateToGpuValues(**data, **names, **host, ppMetricNames=schedule.names)
         self._clear.run()
 
     def read(self) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
@@ -63,9 +76,8 @@ class PmSampler:
             raise calls.error_for(status, self._decode.doing)
         count = self._tally.run().numCompletedSamples
         times, values = np.empty((count, 2), np.int64), np.empty((count, self._values.numMetrics))
-        steps = [part for call in (self._info, self._values) for part in (call.function(), ctypes.byref(call))]
-        if status := _reader().kg_read(*steps, ctypes.c_size_t(count), times.ctypes, values.ctypes):
-            raise calls.error_for(status, "evaluate the samples")
+        _fill(times, self._info, "sampleIndex", _field(self._info, "startTimestamp"))
+        _fill(values, self._values, "rangeIndex", ctypes.addressof(self._one_sample))
         self._clear.run()
         return times, values
 

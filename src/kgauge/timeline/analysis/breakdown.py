@@ -5,8 +5,10 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kgauge.cupti.kernel_names import short_name, short_names
 from kgauge.display.markup import as_html
@@ -105,7 +107,7 @@ def _grouped(of: Attribution, key: str) -> tuple[list[str], Indices, Indices]:
     """The names; the rows that count; and each one's name. A row counts for every zone around it."""
     numbers: dict[str, int] = {}
 
-    def numbered(names: Sequence[str], which: Indices) -> Indices:
+    def numbered(names: Sequence[str], which: NDArray[Any]) -> Indices:
         used, back = np.unique(which, return_inverse=True)
         return np.array([numbers.setdefault(names[n] or NONE, len(numbers)) for n in used.tolist()], np.int64)[back]
 

@@ -120,7 +120,7 @@ class Pieces(NamedTuple):
 
 
 def _named(names: Sequence[str], test: Callable[[str], object], which: NDArray[Any]) -> NDArray[np.bool_]:
-    return np.array([bool(test(name)) for name in names], bool)[which]
+    return np.take(np.array([bool(test(name)) for name in names], bool), which)
 
 
 def _cause_of_work(of: Attribution) -> Indices:
@@ -199,7 +199,7 @@ class _Host:
 
     def ranges(self, prefix: str) -> NDArray[Any]:
         ranges = self.of.recorded.ranges
-        return ranges.rows[_named(ranges.names, re.compile(prefix).match, ranges.rows["name"])]  # type: ignore[no-any-return]
+        return ranges.rows[_named(ranges.names, re.compile(prefix).match, ranges.rows["name"])]
 
     def explain(self, threads: Indices, times: Indices) -> tuple[Indices, Indices, Indices]:
         """The cause and the site at each moment, and the length of the silence that it lies in."""
@@ -238,7 +238,7 @@ def pieces(of: Attribution, device: int) -> Pieces:
     work = np.flatnonzero(of.is_work & (found["device"] == device))
     rows, host, (busy_starts, busy_ends) = found.rows[work], _Host(of, of_work), busy(of, device)
     exchanges, span = host.ranges("(gloo|mpi|ucc):"), (of.recorded.start_ns, of.recorded.end_ns)
-    cuts = [span, host.event_ns, of.operators.stalls["at_ns"]]
+    cuts = [np.array(span), host.event_ns, of.operators.stalls["at_ns"]]
     cuts += [table[edge] for table in (rows, exchanges, host.ranges("enumerate")) for edge in ("start_ns", "end_ns")]
     edges = np.unique(np.clip(np.concatenate(cuts), *span))
     stretch = np.searchsorted(busy_starts, edges[:-1], "right")
@@ -289,7 +289,7 @@ def _charged_to_waits(
     to = charged_to[moved]
     charged = idle.start_ns[moved], split_ns[moved], host.call_cause[to], host.call_site[to], idle.once[moved], idle.stretch[moved]
     rest = (column[split_ns < idle.end_ns] for column in idle._replace(start_ns=split_ns))
-    return Pieces(*map(np.concatenate, zip(charged, rest, strict=True)))
+    return Pieces._make(np.concatenate(both) for both in zip(charged, rest, strict=True))
 
 
 def gaps(of: Attribution) -> Gaps:

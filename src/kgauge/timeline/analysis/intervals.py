@@ -18,7 +18,7 @@ def groups(keys: NDArray[Any]) -> Iterator[tuple[int, Indices]]:
 
 def pick(values: NDArray[Any], indices: Indices, missing: Any = 0) -> NDArray[Any]:
     """`values[indices]`, with `missing` for -1."""
-    return np.append(values, np.array([missing], values.dtype))[indices]  # type: ignore[no-any-return]
+    return np.append(values, np.array([missing], values.dtype))[indices]
 
 
 def union(starts: Indices, ends: Indices) -> tuple[Indices, Indices]:

@@ -223,8 +223,8 @@ def _host_and_stream_durations(recorded: Recorded) -> Durations:
     durations: Durations = defaultdict(list)
     for spans in (recorded.zones, recorded.ranges):
         lengths = spans.rows["end_ns"] - spans.rows["start_ns"]
-        for name, members in groups(spans.rows["name"]):
-            durations["zone", "host", spans.names[name]].append(lengths[members])
+        for number, members in groups(spans.rows["name"]):
+            durations["zone", "host", spans.names[number]].append(lengths[members])
     for platform, found in recorded.activity.items():
         lengths = found["end_ns"] - found["start_ns"]
         for key, members in groups(found["label"] * len(KINDS) + found["kind"]):

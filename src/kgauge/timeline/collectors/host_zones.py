@@ -22,7 +22,7 @@ class ZoneCollector(Collector):
         names = {number: name for name, number in log.names.copy().items()}
         ended = Spans(rows, tuple(names.get(number, "") for number in range(max(names, default=-1) + 1)))
         recorded.zones = ended.joined(Spans.of(log.still_open(recorded.end_ns))).since(recorded.start_ns)
-        recorded.own_work, recorded.thread_names = list(log.own), _running_threads() | log.thread_names
+        recorded.own_work, recorded.thread_names = list(log.own), log.thread_names | _running_threads()
         if log.lost:
             recorded.notes.append(f"{log.lost:,} zones came after the first {zones.MAX_ZONES:,}, and were lost.")
 

@@ -21,4 +21,6 @@ def build(file: str, flags: Sequence[str] = (), *depends_on: object) -> ctypes.C
 
 
 def copy_of(address: int, nbytes: int, dtype: Any) -> NDArray[Any]:
-    return np.frombuffer((ctypes.c_char * nbytes).from_address(address) if nbytes else b"", dtype).copy()
+    copy = np.empty(nbytes, np.uint8)
+    ctypes.memmove(copy.ctypes.data, address, nbytes)
+    return copy.view(dtype)

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import json
 import sys
+import threading
 import time
 from collections.abc import Callable
 from types import ModuleType
@@ -16,16 +17,17 @@ from numpy.typing import NDArray
 
 from kgauge.compat import torch_tracing
 from kgauge.cupti import activity
-from kgauge.cupti.activity_rows import CALL, KERNEL, ROW, Activity
+from kgauge.cupti.activity_rows import CALL, ROW, Activity
 from kgauge.errors import CompileError, SetupError
 from kgauge.runtime.platform import Platform
 from kgauge.timeline.analysis.backward import link_backward
 from kgauge.timeline.analysis.intervals import Nesting, earliest, pick
+from kgauge.timeline.analysis.roles import outermost, role_of, with_operators_as_kernels
 from kgauge.timeline.collectors import native
 from kgauge.timeline.collectors.base import Clocks, Collector
 from kgauge.timeline.collectors.imports import ImportWatcher
 from kgauge.timeline.collectors.stacks import StackRecorder, Stacks
-from kgauge.timeline.recorded import OPERATOR, POSITION, SPAN, VIEW, WORK, WRAPPER, Operators, Recorded, Spans
+from kgauge.timeline.recorded import OPERATOR, POSITION, SPAN, WORK, WRAPPER, Operators, Recorded, Spans
 from kgauge.timeline.zones import ZoneLog
 
 MAX_OPERATORS = 1 << 23
@@ -33,8 +35,6 @@ _SLICES = ("inputs_at", "outputs_at", "input_count", "output_count")
 _WORDS = ("thread", "autograd_thread", "name", "node", "scope", "inputs", "outputs", *_SLICES, "pad")
 RAW = np.dtype([(name, "<i8") for name in ("start_ns", "end_ns", "sequence")] + [(name, "<i4") for name in _WORDS])
 _NODE, _RANGE, _TRITON = 1, 2, 3  # a raw row's scope
-_ALLOCATES = ("aten::empty", "aten::new_empty", "aten::_unsafe_view", "aten::resize_", "aten::set_", "aten::record_stream")
-_NO_KERNEL = ("aten::_local_scalar_dense", "aten::is_", "aten::_has_", "c10d::", "_c10d_functional::", "profiler::")
 
 
 @functools.cache
@@ -77,7 +77,7 @@ class OperatorCollector(Collector):
         class_name, name_of = torch_tracing.LAUNCHERS[module.__name__]
         if (run := getattr(launcher := getattr(module, class_name, None), "run", None)) is None:
             return
-        launches, signatures, here, zones = self._launches, self._signatures, self._stacks.here, self._zones
+        launches, signatures, here = self._launches, self._signatures, self._stacks.here
 
         @functools.wraps(run)
         def timed_run(kernel: Any, *args: Any, **kwargs: Any) -> Any:
@@ -86,9 +86,9 @@ class OperatorCollector(Collector):
                 return run(kernel, *args, **kwargs)
             finally:
                 if len(launches) < MAX_OPERATORS and not kwargs.get("warmup"):
-                    arrays = [(x.dtype, *x.shape) for x in (*args, *kwargs.values()) if _is_array(type(x))]
+                    arrays = [(x.dtype, *x.shape) for x in (*args, *kwargs.values()) if _is_array(x.__class__)]
                     signature = signatures.setdefault((name_of(kernel), *arrays), len(signatures))
-                    launches.append((start_ns, time.monotonic_ns(), zones.thread.id, node, signature))
+                    launches.append((start_ns, time.monotonic_ns(), threading.get_native_id(), node, signature))
 
         launcher.run = timed_run  # type: ignore[union-attr]
         self._undo.callback(setattr, launcher, "run", run)
@@ -99,7 +99,8 @@ class OperatorCollector(Collector):
         self._stacks.stop()
         if self._observing:
             self._lost = _observer().kg_stop(found := (ctypes.c_uint64 * 6)())
-            self._raw, self._storages = native.copy_of(*found[0:2], RAW), native.copy_of(*found[2:4], np.uint64)
+            self._raw = native.copy_of(found[0], found[1], RAW)
+            self._storages = native.copy_of(found[2], found[3], np.uint64)
             self._texts = ctypes.string_at(*found[4:6]).decode(errors="replace").split("\0")[:-1]
             _observer().kg_clear()
 
@@ -150,25 +151,19 @@ class OperatorCollector(Collector):
             rows[column] = raw[column] + 1
         rows["site"] = stacks.site_of[raw["node"]]
         overloads, roles = np.zeros(len(texts), np.int32), np.zeros(len(texts), np.uint8)
+        device = "cpu" if self._platform.simulated else "cuda"
         for text in np.unique(rows["name"]).tolist():
             texts[text], _, overload = texts[text].rpartition("\n")
-            overloads[text], roles[text] = len(texts), self._role(texts[text], overload)
+            overloads[text], roles[text] = len(texts), role_of(texts[text], overload, device)
             texts.append(overload)
         rows["overload"] = overloads[rows["name"]]
-        role, nesting = np.where(raw["scope"] == _TRITON, WORK, roles[rows["name"]]), Nesting.of(rows)
+        role = outermost(rows, np.where(raw["scope"] == _TRITON, WORK, roles[rows["name"]]))
         compiling = np.array([site.doing == "compilation" for site in stacks.sites])[rows["site"]]
-        rows["role"] = np.where((nesting.nearest(role != WRAPPER, nesting.parent) >= 0) | compiling, WRAPPER, role)
+        rows["role"] = np.where(compiling, WRAPPER, role)
         numbered = (raw["sequence"] >= 0) & (raw["sequence"] < 1 << 40)
         keys = np.where(numbered, raw["autograd_thread"].astype(np.int64) << 40 | raw["sequence"], -1)
         link_backward(rows, texts, stacks.sites, keys, raw["scope"] == _NODE)
         return Operators(rows, tuple(texts), self._storages, stacks.sites)
-
-    def _role(self, name: str, overload: str) -> int:
-        operator = torch_tracing.overload_named(name, overload) if self._observing else None
-        if operator is None or torch_tracing.is_composite(operator, "cpu" if self._platform.simulated else "cuda"):
-            return WRAPPER
-        reshapes_in_place = sys.modules["torch"].Tag.inplace_view in operator.tags
-        return VIEW if operator.is_view or reshapes_in_place or name.startswith(_ALLOCATES) else WORK
 
 
 @functools.cache
@@ -189,24 +184,6 @@ def _positions_of_calls(marks: NDArray[Any], calls: NDArray[Any], stacks: Stacks
     found = _positions(marks[first[marked]], stacks)
     found["at_ns"] = calls["start_ns"][marked]
     return found
-
-
-def with_operators_as_kernels(launched: Activity, operators: Operators) -> Activity:
-    """On sim the CPU is the device, so an operator that computes is its own kernel, unless it launches one."""
-    rows, calls = operators.rows, launched.rows[launched["kind"] == CALL]
-    computes = (rows["role"] == WORK) & ~np.array([text.startswith(_NO_KERNEL) for text in operators.texts])[rows["name"]]
-    nesting = Nesting.of(rows)
-    for _, around in nesting.outwards(nesting.innermost(calls["thread"], calls["start_ns"])):
-        computes[around] = False
-    rows, labels = rows[computes], {label: number for number, label in enumerate(launched.labels or ("launch",))}
-    used, which = np.unique(rows["name"], return_inverse=True)
-    label_of = np.array([labels.setdefault(operators.texts[text], len(labels)) for text in used.tolist()], np.int64)
-    added = np.zeros((len(rows), 2), ROW)
-    added["start_ns"], added["end_ns"] = rows["start_ns"][:, None], rows["end_ns"][:, None]
-    added["correlation"] = (launched["correlation"].max(initial=0) + 1 + np.arange(len(rows)))[:, None]
-    added["kind"], added["thread"][:, 0], added["label"][:, 1] = (CALL, KERNEL), rows["thread"], label_of[which]
-    every = np.concatenate([launched.rows, added.ravel()])
-    return dataclasses.replace(launched, rows=every[np.argsort(every["start_ns"], kind="stable")], labels=tuple(labels))
 
 
 def pruned(operators: Operators, calls: NDArray[Any]) -> Operators:

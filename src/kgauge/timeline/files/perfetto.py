@@ -1,16 +1,19 @@
 """A drawing as a native Perfetto trace."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Iterator, Mapping
 from typing import Any, BinaryIO
 
 from google.protobuf import wrappers_pb2
+from google.protobuf.message import DecodeError
+from google.protobuf.unknown_fields import UnknownFieldSet
 from perfetto.protos.perfetto.trace import perfetto_trace_pb2 as messages
 
 from kgauge.timeline.files.tracks import Drawing, Slice, Track, lane_name, lanes
 
 RECORDING_FIELD = 4096  # of a packet. Perfetto skips a field that it does not know
 _EVENT = messages.TrackEvent
-_SEQUENCE, _CHUNK_PACKETS, _CHUNK_BYTES = 1, 8192, 1 << 20
+_PACKET_TAG, _SEQUENCE, _CHUNK_PACKETS, _CHUNK_BYTES = 0x0A, 1, 8192, 1 << 20
 _RECORDING_TAG = b"\x82\x80\x02"  # that field's number and "length follows", as a varint
 
 
@@ -106,3 +109,44 @@ def write(file: BinaryIO, drawing: Drawing, recording: bytes) -> None:
         writer.slices(groups[track.group], track)
     writer.packet().MergeFromString(_RECORDING_TAG + b"\0")  # an empty part ends the file
     writer.flush()
+
+
+def packets(data: memoryview) -> Iterator[Any]:
+    """One at a time, so that reading the start of a huge file is quick."""
+    at = 0
+    while at < len(data):
+        if data[at] != _PACKET_TAG:
+            raise ValueError("it is neither JSON nor a Perfetto trace" if not at else f"no packet starts at byte {at:,}")
+        size, shift = 0, 0
+        while shift < 64 and (at := at + 1) < len(data):
+            size, shift = size | (data[at] & 0x7F) << shift, shift + 7
+            if data[at] < 0x80:
+                break
+        if (end := at + 1 + size) > len(data):
+            raise ValueError("it is cut short")
+        try:
+            yield messages.TracePacket.FromString(bytes(data[at + 1 : end]))
+        except DecodeError as error:
+            raise ValueError(f"the packet at byte {at:,} cannot be read") from error
+        at = end
+
+
+def annotations(event: Any) -> dict[str, Any]:
+    return {a.name: a.int_value if a.HasField("int_value") else a.string_value for a in event.debug_annotations}
+
+
+def read_about(data: memoryview) -> dict[str, Any]:
+    events = (packet.track_event for packet in itertools.islice(packets(data), 8))
+    return next((annotations(event) for event in events if event.name == "kgauge"), {})
+
+
+def read_recording(data: memoryview) -> bytes:
+    if data[-len(_RECORDING_TAG) - 1 :] != _RECORDING_TAG + b"\0":
+        raise ValueError("it is cut short")
+    parts: list[bytes] = []
+    for packet in packets(data):
+        found = [field.data for field in UnknownFieldSet(packet) if field.field_number == RECORDING_FIELD]
+        if parts and not found:
+            break
+        parts += found
+    return b"".join(parts)
