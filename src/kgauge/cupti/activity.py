@@ -27,6 +27,8 @@ _WANTED_CALLS = re.compile(
     r"|Malloc(Host)?$|Free(Host)?$|HostAlloc$|Mem(Alloc|Free|HostAlloc)$)"
 )
 
+_detached = _kept = False
+
 
 @functools.cache
 def callbacks() -> ctypes.CDLL:
@@ -115,14 +117,26 @@ def detach() -> bool:
 
     The GPUs must have finished, and no other thread may be inside a CUDA call.
     """
+    global _detached
     cupti, subscriber = library.load(), ctypes.c_void_p()
-    if holder.holder_of("activity") or holder.holder_of("profiler") or library.version() < _DETACHES_SAFELY:
+    if _kept or holder.holder_of("activity") or holder.holder_of("profiler") or library.version() < _DETACHES_SAFELY:
         return False
     # Nsight, Proton and torch.profiler all hold the subscription, the last one from its first use on.
     if cupti.cuptiSubscribe(ctypes.byref(subscriber), callbacks().kg_ignore, None):
         return False
     cupti.cuptiUnsubscribe(subscriber)
-    return not cupti.cuptiFinalize()
+    _detached = not cupti.cuptiFinalize()
+    return _detached
+
+
+def keep_attached() -> None:
+    """For the profiler's functions, which do not attach CUPTI by themselves, and whose objects would not outlive it."""
+    global _detached, _kept
+    _kept = True
+    if _detached and holder.holder_of("activity") is None:
+        with record("kgauge"):
+            pass
+    _detached = False
 
 
 def _enable(cupti: ctypes.CDLL, kind: int, undo: contextlib.ExitStack) -> None:

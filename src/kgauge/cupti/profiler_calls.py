@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p
 from typing import Any, ClassVar
 
-from kgauge.cupti import library
+from kgauge.cupti import activity, library
 from kgauge.errors import CountersError
 from kgauge.runtime.cuda import driver
 
@@ -78,6 +78,7 @@ class Call(ctypes.Structure):
     def function(cls) -> Any:
         if library.version() < FIRST_VERSION or not hasattr(library.load(), cls.function_name):
             raise CountersUnavailable(_TOO_OLD)
+        activity.keep_attached()
         return getattr(library.load(), cls.function_name)
 
     def status(self) -> int:

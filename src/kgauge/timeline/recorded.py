@@ -24,6 +24,7 @@ SPAN = np.dtype([(name, "<i8") for name in ("name", "thread", "start_ns", "end_n
 WRAPPER, VIEW, WORK = range(3)
 OPERATOR = np.dtype(
     [("start_ns", "<i8"), ("end_ns", "<i8"), ("thread", "<i8"), ("site", "<i4"), ("role", "u1"), ("backward", "?")]
+    + [("forward_ns", "<i8")]  # in a backward pass, when the forward operator began; else 0
     + [(name, "<i4") for name in ("name", "overload", "inputs", "outputs")]  # indices into the texts
     + [(name, "<i4") for name in ("inputs_at", "input_count", "outputs_at", "output_count")]  # slices of the storages
 )
@@ -103,7 +104,7 @@ class Place(NamedTuple):
     def __str__(self) -> str:
         """Short: an installed file from its package on, and any other with its folder left out."""
         _, installed, path = self.file.rpartition("-packages/")
-        return f"{path if installed else self.file.rpartition('/')[2]}:{self.line}" if self.file else ""
+        return f"{path if installed or self.file[0] != '/' else self.file.rpartition('/')[2]}:{self.line}" if self.file else ""
 
 
 class Site(NamedTuple):

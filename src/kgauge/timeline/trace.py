@@ -174,7 +174,7 @@ class Trace:
 
     def gaps(self) -> Gaps:
         """The GPU's idle time by cause and line, the longest first. Print it for a table."""
-        return self.summary()._gaps
+        return Gaps(self.summary()._gaps)
 
     def samples(self) -> Columns:
         """The counters of `metrics="sampled"`, as columns: start_ns, end_ns, and one for each metric."""

@@ -14,7 +14,7 @@ from kgauge.timeline.recorded import Site
 def link_backward(
     rows: NDArray[Any], texts: Sequence[str], sites: Sequence[Site], keys: Indices, is_node: NDArray[np.bool_]
 ) -> None:
-    """Sets the "site" and "backward" of `rows`. A node has the same key as the operator that made it; none is -1."""
+    """Sets the "site", "backward" and "forward_ns" of `rows`. A node has the same key as the operator that made it; none is -1."""
     nesting, everyone = Nesting.of(rows), np.arange(len(rows))
     is_step = np.array([text.startswith(BACKWARD_STEP) for text in texts])[rows["name"]]
     # Several operators may see one number. The last of them made the node.
@@ -37,6 +37,9 @@ def link_backward(
     has_module = np.array([bool(site.module) for site in sites])
     recomputed = has_module[own] & (own != pick(own, step_of))
     rows["backward"] = (step_of >= 0) & ~recomputed
+    forward_ns = np.zeros(len(rows), np.int64)
+    forward_ns[steps] = pick(rows["start_ns"], made_by)
+    rows["forward_ns"] = pick(forward_ns, step_of) * rows["backward"]
     inherited = pick(linked, step_of)
     rows["site"] = np.where(rows["backward"] & (inherited > 0), inherited, own)
     # What is still unknown, on a thread without Python, goes to the line that was running last.

@@ -11,17 +11,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kgauge.cupti.kernel_names import short_name, short_names
-from kgauge.display.markup import as_html
-from kgauge.display.table import Parts, Table, clipped
-from kgauge.display.text import as_text
+from kgauge.display.table import Table, clipped
 from kgauge.timeline.analysis import sampled
 from kgauge.timeline.analysis.attribution import Attribution
 from kgauge.timeline.analysis.intervals import Indices, pick
+from kgauge.timeline.analysis.listing import Tabular
 from kgauge.timeline.recorded import Place
 
 KEYS = ("op", "module", "line", "zone", "kernel")
 NONE = "(none)"
-_PRINTED_ROWS, _WIDTH = 30, 60
+_WIDTH = 60
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +41,7 @@ def time_label(platform: str) -> str:
     return "sim" if platform == "sim" else "GPU"
 
 
-class Breakdown(Mapping[str, GpuTime]):
+class Breakdown(Tabular, Mapping[str, GpuTime]):
     """Entries by name, the longest first."""
 
     def __init__(self, key: str, platform: str, rows: Sequence[GpuTime]) -> None:
@@ -58,12 +57,6 @@ class Breakdown(Mapping[str, GpuTime]):
     def __len__(self) -> int:
         return len(self._rows)
 
-    def __repr__(self) -> str:
-        return as_text(self._parts())
-
-    def _repr_html_(self) -> str:
-        return as_html(self._parts())
-
     def _table(self, limit: int) -> Table:
         rows = list(itertools.islice(self.values(), limit))
         names = short_names([row.name for row in rows]) if self._key == "kernel" else [row.name for row in rows]
@@ -76,11 +69,6 @@ class Breakdown(Mapping[str, GpuTime]):
             cells.append([clipped(name, _WIDTH), *figures, clipped(where, 2 * _WIDTH if self._key != "line" else _WIDTH)])
         figures = ["count", f"{time_label(self._platform)} µs", "share", "DRAM", "SM", "tensor"]
         return Table([self._key, *figures, "code" if self._key == "line" else "mostly from"], cells, range(1, 7))
-
-    def _parts(self) -> Parts:
-        yield self._table(_PRINTED_ROWS)
-        if len(self) > _PRINTED_ROWS:
-            yield f"{len(self) - _PRINTED_ROWS:,} shorter rows are left out."
 
 
 def breakdown(of: Attribution, key: str) -> Breakdown:

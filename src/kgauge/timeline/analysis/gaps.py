@@ -7,17 +7,16 @@ import dataclasses
 import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, overload
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kgauge.cupti.activity_rows import COPY, KERNEL
-from kgauge.display.markup import as_html
-from kgauge.display.table import Parts, Table, clipped
-from kgauge.display.text import as_text
+from kgauge.display.table import Table, clipped
 from kgauge.timeline.analysis.attribution import Attribution
 from kgauge.timeline.analysis.intervals import Indices, Nesting, covered_until, earliest, groups, latest, pick, union
+from kgauge.timeline.analysis.listing import Listing
 from kgauge.timeline.recorded import Place, Spans
 
 CAUSES = (
@@ -42,7 +41,6 @@ _LOADS_CODE_NS = 2_000_000  # a launch that takes this long on an idle GPU is lo
 _SAME_REQUEST_NS = 30_000  # torch waits for a blocking copy with a second call, straight after the first
 _SMALL_RESULT_BYTES = 1 << 16
 _ALLOCATING = re.compile(r"Malloc|Alloc|Free")
-_PRINTED_ROWS = 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,30 +59,8 @@ class Gap:
     inside: str = ""  # for a data loader and the like, the program's line within it that took longest
 
 
-class Gaps(Sequence[Gap]):
+class Gaps(Listing[Gap]):
     """The longest first."""
-
-    def __init__(self, gaps: Sequence[Gap]) -> None:
-        self._gaps = sorted(gaps, key=lambda gap: -gap.total_us)
-
-    @overload
-    def __getitem__(self, index: int) -> Gap: ...
-    @overload
-    def __getitem__(self, index: slice) -> Sequence[Gap]: ...
-    def __getitem__(self, index: int | slice) -> Gap | Sequence[Gap]:
-        return self._gaps[index]
-
-    def __len__(self) -> int:
-        return len(self._gaps)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Sequence) and list(self) == list(other)
-
-    def __repr__(self) -> str:
-        return as_text(self._parts())
-
-    def _repr_html_(self) -> str:
-        return as_html(self._parts())
 
     def _table(self, limit: int) -> Table:
         several = len({gap.device for gap in self}) > 1
@@ -101,11 +77,6 @@ class Gaps(Sequence[Gap]):
             for gap in self[:limit]
         ]
         return Table(("idle because of", "GPU", "count", "total µs", "paid once", "line", "code"), rows, range(1, 5))
-
-    def _parts(self) -> Parts:
-        yield self._table(_PRINTED_ROWS)
-        if len(self) > _PRINTED_ROWS:
-            yield f"{len(self) - _PRINTED_ROWS:,} shorter rows are left out."
 
 
 class Pieces(NamedTuple):
@@ -293,7 +264,8 @@ def _charged_to_waits(
 
 
 def gaps(of: Attribution) -> Gaps:
-    return Gaps([gap for device in devices(of) for gap in _grouped(pieces(of, device), of, device)])
+    found = (gap for device in devices(of) for gap in _grouped(pieces(of, device), of, device))
+    return Gaps(sorted(found, key=lambda gap: -gap.total_us))
 
 
 def _grouped(idle: Pieces, of: Attribution, device: int) -> list[Gap]:

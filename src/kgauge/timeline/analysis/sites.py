@@ -2,12 +2,12 @@
 
 import functools
 import re
+import sys
 
 from kgauge.compat import torch_tracing
 from kgauge.timeline.recorded import Place, Site
 
 _FRAMEWORKS = "torch|functorch|triton|kgauge|cupy|cupyx|cupy_backends|jax|jaxlib|numpy"
-# torch.profiler cuts a path off in front of its package.
 _INSTALLED = re.compile(r"^.*-packages/")
 _FRAMEWORK = re.compile(rf"({_FRAMEWORKS})/")
 _STANDARD = re.compile(r"/lib(64)?/python3\.\d+t?/(?!\w+-packages/)|^<(frozen |built-in)")
@@ -23,8 +23,10 @@ _DOINGS = {
 @functools.lru_cache(maxsize=1 << 14)
 def _kind_of(file: str, function: str) -> tuple[bool, str]:
     """Whether it is the program's code, and what its running means."""
+    # torch.profiler cuts a path off in front of its package, so a relative one is judged by that.
     path = "kgauge/" + file.removeprefix(_OWN_FOLDER) if file.startswith(_OWN_FOLDER) else _INSTALLED.sub("", file)
     hidden = _FRAMEWORK.match(path) or _STANDARD.search(file) or any(part in file for part in torch_tracing.GENERATED)
+    hidden = hidden or file.partition("/")[0].removesuffix(".py") in sys.stdlib_module_names
     return not hidden, next((doing for doing, starts in _DOINGS.items() if f"{path}:{function}".startswith(starts)), "")
 
 

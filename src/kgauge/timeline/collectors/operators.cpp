@@ -95,13 +95,18 @@ void write_tensor(Out& out, const c10::TensorImpl& tensor) {
   if (tensor.is_python_dispatch() || tensor.is_nested() || tensor.has_symbolic_sizes_strides() ||
       tensor.layout() != c10::kStrided || !tensor.unsafe_storage())
     return out.syntax("{}");
+  if (tensor.is_wrapped_number() && tensor.device().is_cpu()) {  // a Python number, which the dispatcher sees as a tensor
+    if (tensor.dtype() == c10::kDouble) return out.real(*static_cast<const double*>(tensor.data()));
+    if (tensor.dtype() == c10::kLong) return out.integer(*static_cast<const int64_t*>(tensor.data()));
+    if (tensor.dtype() == c10::kBool) return out.syntax(*static_cast<const bool*>(tensor.data()) ? "true" : "false");
+  }
   out.storage(tensor.unsafe_storage().unsafeGetStorageImpl());
   out.syntax("{\"dtype\":\""), out.syntax(c10::toString(tensor.dtype().toScalarType()));
   out.syntax("\",\"device\":"), out.integer(static_cast<int>(tensor.device().type()));
   out.syntax(",\"offset\":"), out.integer(tensor.storage_offset());
   out.syntax(",\"shape\":"), write_list(out, tensor.sizes(), [&](int64_t n) { out.integer(n); });
   out.syntax(",\"strides\":"), write_list(out, tensor.strides(), [&](int64_t n) { out.integer(n); });
-  out.syntax("}");
+  out.syntax(tensor.requires_grad() ? ",\"grad\":true}" : "}");
 }
 
 template <class Out>

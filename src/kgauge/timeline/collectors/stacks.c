@@ -12,9 +12,18 @@
 #if PY_VERSION_HEX >= 0x030D0000
 #define TOP_FRAME(state) (state)->current_frame
 #define CODE(f) _PyFrame_GetCode(f)
+#define INSTRUCTION(f) (f)->instr_ptr
 #else
 #define TOP_FRAME(state) (state)->cframe->current_frame
 #define CODE(f) (f)->f_code
+#define INSTRUCTION(f) (f)->prev_instr
+#endif
+#if PY_VERSION_HEX >= 0x030E0000
+#define IS_SHIM(f) ((f)->owner >= FRAME_OWNED_BY_INTERPRETER)
+#elif PY_VERSION_HEX >= 0x030C0000
+#define IS_SHIM(f) ((f)->owner == FRAME_OWNED_BY_CSTACK)
+#else
+#define IS_SHIM(f) 0
 #endif
 #include <pthread.h>
 #include <stdatomic.h>
@@ -29,7 +38,9 @@ typedef struct { int64_t at_ns, thread, node, sampled; } Mark;
 
 typedef struct { char* items; size_t count, capacity; } Vector;
 typedef struct { uint64_t key; int64_t value; } Slot;
-typedef struct { PyCodeObject* code; int offset; PyObject* module; } Frame;
+typedef struct { PyCodeObject* code; const void* instruction; PyObject* module; } Frame;
+// A thread's last stack, from the outermost frame in. The next one mostly differs in a frame or two.
+typedef struct { long trace; int depth, may_take_gil; Frame frames[MAX_DEPTH]; int64_t nodes[MAX_DEPTH]; } Walk;
 // The Python frame that called the operator which a thread is in.
 typedef struct { void* frame; int64_t node; } Caller;
 
@@ -40,9 +51,10 @@ static size_t slot_count, slots_used;
 static PyCodeObject* module_call;  // of the function whose first argument is a running module
 static atomic_int recording;
 static atomic_long events, last_thread;
-static long first_thread, events_when_quiet;
+static long trace, first_thread, events_when_quiet;
 static __thread Caller caller = {NULL, NONE};
 static __thread long own_id;
+static __thread Walk last_walk;
 
 static long thread_id(void) { return own_id ? own_id : (own_id = syscall(SYS_gettid)); }
 
@@ -100,11 +112,11 @@ static wchar_t* copy_text(PyObject* text) {
 // A freed code object's address is used again, so the key holds more than that.
 static uint64_t line_key(const Frame* frame) {
   uint64_t key = mix(mix(1, (uintptr_t)frame->code), (uintptr_t)frame->code->co_filename);
-  return mix(key, (uint64_t)frame->code->co_firstlineno << 32 | (uint32_t)frame->offset);
+  return mix(mix(key, frame->code->co_firstlineno), (uintptr_t)frame->instruction);
 }
 
-static uint64_t frame_key(uint64_t outer, const Frame* frame) {
-  uint64_t key = mix(outer, line_key(frame));
+static uint64_t frame_key(int64_t outer, int may_take_gil, const Frame* frame) {
+  uint64_t key = mix(line_key(frame), 2 * (outer + 2) + may_take_gil);
   return frame->module ? mix(mix(key, (uintptr_t)frame->module), (uintptr_t)Py_TYPE(frame->module)) : key;
 }
 
@@ -141,7 +153,8 @@ static int64_t add_node(uint64_t key, int64_t outer, const Frame* frame, PyObjec
   Node node = {outer, find(line_key(frame)), frame->module};
   if (node.line == NONE) {
     PyCodeObject* code = frame->code;
-    Line line = {copy_text(code->co_filename), copy_text(code->co_qualname), PyCode_Addr2Line(code, frame->offset)};
+    int offset = (const char*)frame->instruction - (const char*)_PyCode_CODE(code);
+    Line line = {copy_text(code->co_filename), copy_text(code->co_qualname), PyCode_Addr2Line(code, offset)};
     if (line.line <= 0) line.line = code->co_firstlineno;
     node.line = remember(line_key(frame), push(&lines, &line, sizeof line));
   }
@@ -157,30 +170,32 @@ static int64_t add_node(uint64_t key, int64_t outer, const Frame* frame, PyObjec
 
 // Stacks are a tree, and this gives the node of the innermost frame. Only naming a new module takes the GIL.
 static int64_t node_of(_PyInterpreterFrame* top, int may_take_gil) {
-  Frame frames[MAX_DEPTH];
-  uint64_t keys[MAX_DEPTH + 1];
-  int depth = 0;
-  for (_PyInterpreterFrame* f = top; f && depth < MAX_DEPTH; f = f->previous) {
-    if (_PyFrame_IsIncomplete(f)) continue;
+  Frame room[MAX_DEPTH], *frames = room + MAX_DEPTH;
+  for (_PyInterpreterFrame* f = top; f && frames > room; f = f->previous) {
+    if (IS_SHIM(f)) continue;
     PyObject* module = CODE(f) == module_call ? FIRST_LOCAL(f) : NULL;
     if (module && PyCell_Check(module)) module = PyCell_GET(module);
-    frames[depth++] = (Frame){CODE(f), _PyInterpreterFrame_LASTI(f) * sizeof(_Py_CODEUNIT), module};
+    *--frames = (Frame){CODE(f), INSTRUCTION(f), module};
   }
-  keys[depth] = 2 + may_take_gil;
-  for (int i = depth - 1; i >= 0; i--) keys[i] = frame_key(keys[i + 1], &frames[i]);
+  Walk* last = &last_walk;
+  int depth = room + MAX_DEPTH - frames, at = 0;
+  int reusable = last->trace == trace && last->may_take_gil == may_take_gil ? Py_MIN(last->depth, depth - 1) : 0;
+  PyObject* parent = NULL;
+  for (; at < reusable && !memcmp(&frames[at], &last->frames[at], sizeof(Frame)); at++)
+    if (frames[at].module) parent = frames[at].module;
+  int64_t node = at ? last->nodes[at - 1] : NONE;
   pthread_mutex_lock(&lock);
-  int64_t node = find(keys[0]);
-  if (node == NONE && recording) {
-    PyObject* parent = NULL;
-    for (int i = depth - 1; i >= 0; i--) {
-      int64_t known = find(keys[i]);
-      node = known != NONE ? known : add_node(keys[i], node, &frames[i], may_take_gil ? parent : NULL);
-      if (node == NONE) break;
-      if (frames[i].module) parent = frames[i].module;
-    }
+  for (; recording && at < depth; at++) {
+    uint64_t key = frame_key(node, may_take_gil, &frames[at]);
+    int64_t known = find(key);
+    node = known != NONE ? known : add_node(key, node, &frames[at], may_take_gil ? parent : NULL);
+    if (node == NONE) break;
+    last->frames[at] = frames[at], last->nodes[at] = node;
+    if (frames[at].module) parent = frames[at].module;
   }
+  last->trace = trace, last->depth = at, last->may_take_gil = may_take_gil;
   pthread_mutex_unlock(&lock);
-  return node;
+  return at == depth ? node : NONE;
 }
 
 static _PyInterpreterFrame* own_frame(void) {
@@ -252,6 +267,7 @@ __attribute__((constructor)) static void at_load(void) { pthread_atfork(NULL, NU
 
 void kg_start(void) {
   first_thread = thread_id();
+  trace++;
   recording = 1;
 }
 

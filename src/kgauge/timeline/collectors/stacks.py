@@ -85,10 +85,9 @@ class StackRecorder:
         return Stacks(tuple(numbers), site_of, marks)
 
     def _place(self, file_at: int, function_at: int, line: int) -> Place:
-        file, text = ctypes.wstring_at(file_at), ""
-        if is_programs(file):
-            file = file if file.startswith("<") else os.path.normpath(os.path.join(self._folder, file))
-            text = linecache.getline(file, line).strip()[:_MAX_TEXT]
+        file = ctypes.wstring_at(file_at)
+        file = file if file.startswith("<") else os.path.normpath(os.path.join(self._folder, file))
+        text = linecache.getline(file, line).strip()[:_MAX_TEXT] if is_programs(file) else ""
         return Place(file, line, ctypes.wstring_at(function_at), text)
 
 

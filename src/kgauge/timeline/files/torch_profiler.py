@@ -19,7 +19,7 @@ from kgauge.timeline.analysis.backward import link_backward
 from kgauge.timeline.analysis.intervals import Nesting, groups, pick
 from kgauge.timeline.analysis.roles import outermost, role_of, with_operators_as_kernels
 from kgauge.timeline.analysis.sites import with_frame
-from kgauge.timeline.recorded import OPERATOR, POSITION, SPAN, Operators, Place, Recorded, Site, Spans
+from kgauge.timeline.recorded import AUTOGRAD_THREAD, OPERATOR, POSITION, SPAN, Operators, Place, Recorded, Site, Spans
 from kgauge.timeline.zones import Span
 
 _KINDS = {"kernel": KERNEL, "gpu_memcpy": COPY, "gpu_memset": MEMSET, "cuda_runtime": CALL, "cuda_driver": CALL}
@@ -71,7 +71,7 @@ def read(events: msgspec.Raw, devices: Sequence[dict[str, Any]], rank: Any) -> R
     for event in msgspec.json.decode(events, type=list[_Event]):
         if event.ph == "X":
             by_category[event.cat].append(event)
-        elif event.name == "thread_name":
+        elif event.name == "thread_name" and AUTOGRAD_THREAD not in threads.get(event.span[0], ""):
             threads[event.span[0]] = str(event.args.name)
     known = [event.span for category in (*_KINDS, "cpu_op", "user_annotation") for event in by_category[category]]
     if not known:

@@ -17,7 +17,7 @@ from kgauge.timeline.analysis.intervals import Indices, groups
 from kgauge.timeline.recorded import KINDS, Operators, Recorded, ScopedLaunch, Spans
 
 FORMAT_NAME, FORMAT_VERSION = "kgauge-trace", 2
-_CHUNK = 4096
+_CHUNK, _NAME_WIDTH = 4096, 100
 Arguments = dict[str, str | int]
 
 
@@ -150,7 +150,8 @@ class _DrawnActivity:
 
     def __init__(self, of: Attribution, first_arrow: int) -> None:
         self.of, self.found, self._first_arrow = of, of.found, first_arrow
-        self._names = [text(name) for name in short_names(of.found.labels, 80)]
+        names = zip(of.found.labels, short_names(of.found.labels, _NAME_WIDTH), strict=True)
+        self._names = [text(short if len(whole) > _NAME_WIDTH else whole) for whole, short in names]
 
     def calls(self, members: Indices) -> Iterator[Slice]:
         queued = np.flatnonzero(self.of.is_work)
