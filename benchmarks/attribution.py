@@ -6,7 +6,10 @@
 import argparse
 import contextlib
 import functools
+import gc
 import inspect
+import itertools
+import runpy
 import statistics
 import time
 from pathlib import Path
@@ -20,35 +23,21 @@ import kgauge as kg
 FOLDER = None
 
 
-def qwen(layers):
-    import transformers
-
-    sizes = {"hidden_size": 2048, "intermediate_size": 6144, "num_attention_heads": 16, "num_key_value_heads": 8}
-    config = transformers.Qwen3Config(vocab_size=32_000, num_hidden_layers=layers, **sizes)
-    with torch.device("cuda"):
-        return transformers.Qwen3ForCausalLM(config).bfloat16()
+@functools.cache
+def example():
+    return runpy.run_path(str(Path(__file__).parents[1] / "examples/train_qwen.py"))
 
 
 @functools.cache
 def generate():
-    model, prompt = qwen(4).eval(), torch.randint(1, 32_000, (1, 32), device="cuda")
-    return lambda: model.generate(prompt, max_new_tokens=16, min_new_tokens=16, do_sample=False, pad_token_id=0)
+    model, tokens = example()["make_model"]()
+    options = {"max_new_tokens": 16, "min_new_tokens": 16, "do_sample": False, "pad_token_id": 0}
+    return functools.partial(model.eval().generate, tokens[:1, :32], **options)
 
 
 @functools.cache
 def training():
-    model, tokens = qwen(4), torch.randint(32_000, (8, 1024), device="cuda")
-    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-    causal = {"full_attention": None}  # or transformers waits for the GPU, to look for packed sequences
-
-    def step(batch=tokens):
-        loss = model(batch, labels=batch, attention_mask=causal, use_cache=False).loss
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        return loss
-
-    return step
+    return example()["make_step"]()
 
 
 @functools.cache
@@ -82,6 +71,7 @@ def save(t, name):
 
 def summarised(step, steps):
     """The trace, and the seconds from the program's end to a printed summary."""
+    gc.collect()
     with kg.trace(ops=True) as t:
         run_s(step, steps)
         ended = time.perf_counter()
@@ -99,6 +89,7 @@ def beside_torch_profiler(name, step, steps=2):
     times_s = {tool: [] for tool in tools}
     for _ in range(3):
         for tool, start in tools.items():
+            gc.collect()  # of the last tool's events
             with start():
                 times_s[tool].append(run_s(step, steps) / steps)
     ms = {tool: statistics.median(times) * 1e3 for tool, times in times_s.items()}
@@ -171,18 +162,24 @@ def planted():
         line = first_line + next(at for at, text in enumerate(lines) if "# planted" in text)
         first = findings(t)[0]
         figure = f"{first.code} at line {first.line}, {first.cost_us / 1e3:.1f} ms"
-        target(f"a planted {cause} at line {line} is the first finding", figure, (first.code, first.line) == (cause, line))
+        target(
+            f"a planted {cause} at line {line} is the first finding", figure, (first.code, first.line) == (cause, line)
+        )
 
 
 def sampling():
-    x, h, graph = torch.randn(1 << 27, device="cuda"), torch.randn(4096, 4096, device="cuda").bfloat16(), torch.cuda.CUDAGraph()
+    x, h, graph = (
+        torch.randn(1 << 27, device="cuda"),
+        torch.randn(4096, 4096, device="cuda").bfloat16(),
+        torch.cuda.CUDAGraph(),
+    )
     y = torch.neg(x)
     h @ h
     with torch.cuda.graph(graph):
         for _ in range(3):
             torch.neg(x, out=y), h @ h
-    reads_only = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(reads_only):
+    copies = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(copies):
         torch.neg(x, out=y)
 
     def replay_us():
@@ -191,7 +188,7 @@ def sampling():
             graph.replay()
             event.record()
         torch.cuda.synchronize()
-        return statistics.median(a.elapsed_time(b) for a, b in zip(events, events[1:], strict=False)) * 1e3
+        return statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(events)) * 1e3
 
     replay_us()
     for interval_us in (50, 5):
@@ -204,10 +201,42 @@ def sampling():
     print(t.by("kernel"))
     save(t, "sampled")
     with kg.trace(metrics="sampled") as t:
-        run_s(reads_only.replay, 20)
+        run_s(copies.replay, 20)
     ratios = [np.sum(t.samples()[f"dram__bytes_{way}.sum"]) / (20 * x.nbytes) for way in ("read", "write")]
     figure = "{:.3f}× the bytes read, {:.3f}× those written".format(*ratios)
     target("sampled DRAM bytes are within 5%", figure, all(abs(ratio - 1) <= 0.05 for ratio in ratios))
+
+
+def fusions(steps=3):
+    """It must come last, since it edits the model's classes."""
+    step = training()
+    run_s(step, 2)
+    with kg.trace(ops=True) as before:
+        run_s(step, steps)
+    save(before, "before")
+    print(found := before.fusions(6))
+
+    def edit_for(fusion):
+        return "swiglu" if "aten::silu" in fusion.ops else "rope" if "aten::neg" in fusion.ops else "norm"
+
+    # One edit may cover several of them, such as both halves of a norm.
+    edits = {edit_for(fusion) for fusion in found[:3]}
+    said_ms = sum(f.saved_us for f in found if edit_for(f) in edits and "modeling_qwen3" in f.file) / steps / 1e3
+    before_ms = min(run_s(step, steps) for _ in range(3)) / steps * 1e3
+    for name in edits:
+        example()["EDITS"][name]()
+    run_s(step, 2)
+    after_ms = min(run_s(step, steps) for _ in range(3)) / steps * 1e3
+    figure = f"{', '.join(sorted(edits))}: said {said_ms:.2f} ms; a step went from {before_ms:.2f} to {after_ms:.2f} ms"
+    target(
+        "the top three fusions save within 25% of what was said",
+        figure,
+        abs((before_ms - after_ms) / said_ms - 1) <= 0.25,
+    )
+    if FOLDER:
+        with kg.trace(ops=True) as after:
+            run_s(step, steps)
+        save(after, "after")
 
 
 def afterwards():
@@ -227,9 +256,13 @@ def afterwards():
 PARTS = {
     "afterwards": afterwards,
     "sampling": sampling,
-    **{make.__name__: lambda make=make: beside_torch_profiler(make.__name__, make()) for make in (generate, training, convolution)},
+    **{
+        make.__name__: lambda make=make: beside_torch_profiler(make.__name__, make())
+        for make in (generate, training, convolution)
+    },
     "scaling": scaling,
     "planted": planted,
+    "fusions": fusions,
 }
 
 if __name__ == "__main__":

@@ -109,7 +109,11 @@ def test_waits_and_pageable_copies_are_gaps_at_their_lines():
 def test_samples_line_up_with_the_kernels_of_a_graph():
     import torch
 
-    x, h, graph = torch.randn(1 << 27, device="cuda"), torch.randn(4096, 4096, device="cuda").half(), torch.cuda.CUDAGraph()
+    x, h, graph = (
+        torch.randn(1 << 27, device="cuda"),
+        torch.randn(4096, 4096, device="cuda").half(),
+        torch.cuda.CUDAGraph(),
+    )
     x.neg_(), h @ h
     with torch.cuda.graph(graph):
         x.neg_(), h @ h

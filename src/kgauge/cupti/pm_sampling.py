@@ -45,7 +45,7 @@ def _field(call: calls.Call, name: str) -> int:
 
 def _fill(rows: NDArray[Any], call: calls.Call, index: str, result: int) -> None:
     """Run `call` for each row, and copy what it leaves at the address `result`."""
-    function = ctypes.cast(call.function(), ctypes.c_void_p).value
+    function = ctypes.cast(call.function(), ctypes.c_void_p).value or 0
     step = (ctypes.c_size_t * 5)(function, ctypes.addressof(call), _field(call, index), result, rows.shape[1] * 8)
     if status := _reader().kg_read(step, ctypes.c_size_t(len(rows)), rows.ctypes):
         raise calls.error_for(status, call.doing)

@@ -20,7 +20,7 @@ Columns = dict[str, NDArray[Any]]
 AUTOGRAD_THREAD = "pt_autograd"  # how the names of torch's threads for the backward pass begin
 
 SPAN = np.dtype([(name, "<i8") for name in ("name", "thread", "start_ns", "end_ns")])
-# An operator's role. One of the last two is what the dispatcher runs itself; any other only calls such, or is part of one.
+# An operator's role. The dispatcher runs the last two itself. A wrapper only calls those, or is a part of one.
 WRAPPER, VIEW, WORK = range(3)
 OPERATOR = np.dtype(
     [("start_ns", "<i8"), ("end_ns", "<i8"), ("thread", "<i8"), ("site", "<i4"), ("role", "u1"), ("backward", "?")]
@@ -104,7 +104,11 @@ class Place(NamedTuple):
     def __str__(self) -> str:
         """Short: an installed file from its package on, and any other with its folder left out."""
         _, installed, path = self.file.rpartition("-packages/")
-        return f"{path if installed or self.file[0] != '/' else self.file.rpartition('/')[2]}:{self.line}" if self.file else ""
+        return (
+            f"{path if installed or self.file[0] != '/' else self.file.rpartition('/')[2]}:{self.line}"
+            if self.file
+            else ""
+        )
 
 
 class Site(NamedTuple):
@@ -113,7 +117,9 @@ class Site(NamedTuple):
     place: Place = Place()  # the innermost frame outside the frameworks and the standard library
     module: str = ""
     caller: Place = Place()  # the innermost one that is in no installed package either
-    doing: str = ""  # a cause of idle time, if the stack passes through a compiler, an import, a data loader or a collective
+    doing: str = (
+        ""  # a cause of idle time, if the stack passes through a compiler, an import, a data loader or a collective
+    )
     entry: Place = Place()  # the line that called into that
 
 

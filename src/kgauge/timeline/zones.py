@@ -42,7 +42,9 @@ class ZoneLog:
     """The zones of one trace, from all threads."""
 
     def __init__(self) -> None:
-        self.words = array.array("q")  # for each zone that has ended: its name's number, its thread, its start and its end
+        self.words = array.array(
+            "q"
+        )  # for each zone that has ended: its name's number, its thread, its start and its end
         self.names: dict[str, int] = {}
         self._numbers = itertools.count()
         self.own: list[Span] = []  # kgauge's own work, whose CUDA calls are no part of the program

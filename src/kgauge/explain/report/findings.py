@@ -58,7 +58,8 @@ _ADVICE = {
     ),
     "communication": (
         "Communication is not hidden behind computation",
-        "Overlap it (async_op=True, smaller buckets) or send less. A slow rank looks the same: report all ranks together.",
+        "Overlap it (async_op=True, smaller buckets) or send less. "
+        "A slow rank looks the same: report all ranks together.",
     ),
 }
 
@@ -110,7 +111,9 @@ def steady_us(trace: Trace) -> float:
 
 def _of_gaps(gaps: Sequence[Gap]) -> TraceFinding:
     first = next((gap for gap in gaps if gap.file), gaps[0])
-    details = [f"Called from {first.caller}."] * bool(first.caller) + [f"Mostly inside {first.inside}."] * bool(first.inside)
+    details = [f"Called from {first.caller}."] * bool(first.caller) + [f"Mostly inside {first.inside}."] * bool(
+        first.inside
+    )
     lines = [gap for gap in gaps if gap.file]
     if first.cause in _SPREAD and len(lines) > 1:
         longest = ", ".join(f"{Place(gap.file, gap.line)} ({duration_text(recurring_us(gap))})" for gap in lines[:3])
@@ -121,7 +124,10 @@ def _of_gaps(gaps: Sequence[Gap]) -> TraceFinding:
 
 def _of_fusion(fusion: "Fusion") -> TraceFinding:
     message = f"{len(fusion.ops)} operators can be fused"
-    tried = f"Tried at the recorded shapes: {duration_text(fusion.total_us)} became {duration_text(fusion.fused_us)}, with the same results."
+    before, after = duration_text(fusion.total_us), duration_text(fusion.fused_us)
+    tried = f"Built, checked and timed at the recorded shapes: {before} becomes {after}."
     details = (", ".join(op.removeprefix("aten::") for op in fusion.ops) + ".", tried)
     cure = "Put them in a function, and call it through kg.fuse."
-    return TraceFinding("fusion", message, fusion.saved_us, fusion.count, cure, fusion.file, fusion.line, fusion.text, details)
+    return TraceFinding(
+        "fusion", message, fusion.saved_us, fusion.count, cure, fusion.file, fusion.line, fusion.text, details
+    )

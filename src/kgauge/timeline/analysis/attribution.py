@@ -14,7 +14,13 @@ from kgauge.timeline.recorded import AUTOGRAD_THREAD, KINDS, Columns, Operators,
 
 _MAX_SHAPES = 8
 _DTYPES = {"Float": "float32", "Double": "float64", "Half": "float16", "Long": "int64", "Int": "int32"}
-_DTYPES |= {"Short": "int16", "Char": "int8", "Byte": "uint8", "ComplexFloat": "complex64", "ComplexDouble": "complex128"}
+_DTYPES |= {
+    "Short": "int16",
+    "Char": "int8",
+    "Byte": "uint8",
+    "ComplexFloat": "complex64",
+    "ComplexDouble": "complex128",
+}
 
 
 def dtype_name(recorded: str) -> str:
@@ -89,7 +95,7 @@ class Attribution:
         return owners
 
     def zones_around(self) -> Iterator[tuple[tuple[str, ...], Indices, Indices]]:
-        """Steps outwards through the zones, then the ranges. Each gives names, rows, and the number of each row's name."""
+        """Steps outwards through the zones, then the ranges. Each gives names, rows, and each row's name by number."""
         owners = self.owner(self.thread)
         for spans in (self.recorded.zones, self.recorded.ranges):
             if len(spans) and len(self.found):

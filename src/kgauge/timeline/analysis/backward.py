@@ -14,7 +14,7 @@ from kgauge.timeline.recorded import Site
 def link_backward(
     rows: NDArray[Any], texts: Sequence[str], sites: Sequence[Site], keys: Indices, is_node: NDArray[np.bool_]
 ) -> None:
-    """Sets the "site", "backward" and "forward_ns" of `rows`. A node has the same key as the operator that made it; none is -1."""
+    """Sets "site", "backward" and "forward_ns". A node has the key of the operator that made it; -1 is no key."""
     nesting, everyone = Nesting.of(rows), np.arange(len(rows))
     is_step = np.array([text.startswith(BACKWARD_STEP) for text in texts])[rows["name"]]
     # Several operators may see one number. The last of them made the node.

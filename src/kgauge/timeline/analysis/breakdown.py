@@ -66,7 +66,9 @@ class Breakdown(Tabular, Mapping[str, GpuTime]):
             roofs = ["" if share is None else f"{share:.0%}" for share in (row.dram, row.sm, row.tensor)]
             name, where = (place or name, row.text) if self._key == "line" else (name, place)
             figures = [f"{row.count:,}", f"{row.total_us:,.1f}", f"{row.share:.1%}", *roofs]
-            cells.append([clipped(name, _WIDTH), *figures, clipped(where, 2 * _WIDTH if self._key != "line" else _WIDTH)])
+            cells.append(
+                [clipped(name, _WIDTH), *figures, clipped(where, 2 * _WIDTH if self._key != "line" else _WIDTH)]
+            )
         figures = ["count", f"{time_label(self._platform)} µs", "share", "DRAM", "SM", "tensor"]
         return Table([self._key, *figures, "code" if self._key == "line" else "mostly from"], cells, range(1, 7))
 

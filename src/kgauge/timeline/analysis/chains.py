@@ -82,7 +82,9 @@ def _parsed(text: str) -> _Arguments:
             return value
         if "strides" in value:
             shape, strides = tuple(value["shape"]), tuple(value["strides"])
-            tensors.append((TensorLayout(value["dtype"], value["device"], shape, strides, value["offset"]), "grad" in value))
+            tensors.append(
+                (TensorLayout(value["dtype"], value["device"], shape, strides, value["offset"]), "grad" in value)
+            )
             return Use(len(tensors) - 1)
         if "device" not in value:
             unknown.append(value)
@@ -141,22 +143,49 @@ def _scopes(of: Attribution) -> list[str]:
     doings: dict[str, set[tuple[Place, int]]] = defaultdict(set)
     for site, name in np.unique(np.stack([forward["site"], forward["name"]], axis=1), axis=0).tolist():
         doings[sites[site].module].add((sites[site].place, name))
-    parents = {module: max((m for m in doings if module.startswith(m + ".")), key=len, default="") for module in doings}
-    return [parents[s.module] if len(doings.get(s.module, ())) == 1 else s.module for s in sites]
+    around = {site.module[:at] for site in sites for at, letter in enumerate(site.module) if letter == "."}
+    parents = {
+        module: max((other for other in doings if module.startswith(other + ".")), key=len, default="")
+        for module, its_own in doings.items()
+        if len(its_own) == 1 and module not in around
+    }
+    return [parents.get(site.module, site.module) for site in sites]
 
 
 def _runs(of: Attribution, can_join: Callable[[OperatorChain], bool]) -> list[_Run]:
     operators, scopes = of.operators, _scopes(of)
-    texts, storages, numbers = operators.texts, operators.storages.tolist(), np.flatnonzero(operators.rows["role"] != WRAPPER)
-    columns = ["role", "backward", "site", "name", "overload", "inputs", "outputs", "inputs_at", "outputs_at", "output_count"]
-    held: dict[int, dict[TensorLayout, _Value]] = defaultdict(dict)  # by storage: the tensors that its present contents are
+    texts, storages, numbers = (
+        operators.texts,
+        operators.storages.tolist(),
+        np.flatnonzero(operators.rows["role"] != WRAPPER),
+    )
+    columns = [
+        "role",
+        "backward",
+        "site",
+        "name",
+        "overload",
+        "inputs",
+        "outputs",
+        "inputs_at",
+        "outputs_at",
+        "output_count",
+    ]
+    held: dict[int, dict[TensorLayout, _Value]] = defaultdict(
+        dict
+    )  # by storage: the tensors that its present contents are
     runs: list[_Run] = []
     for row, fields in zip(numbers.tolist(), operators.rows[numbers][columns].tolist(), strict=True):
         role, backward, site, name, overload, inputs, outputs, inputs_at, outputs_at, output_count = fields
         given, results = _parsed(texts[inputs]), _parsed(texts[outputs]).tensors[:output_count]
-        read, written = storages[inputs_at : inputs_at + len(given.tensors)], storages[outputs_at : outputs_at + len(results)]
+        read, written = (
+            storages[inputs_at : inputs_at + len(given.tensors)],
+            storages[outputs_at : outputs_at + len(results)],
+        )
         is_view = role != WORK and bool(written) and set(written) == set(read[:1]) and len(read) == 1
-        call = _Call(row, ChainStep(texts[name], texts[overload], given.tree, len(results)), scopes[site], [], is_view=is_view)
+        call = _Call(
+            row, ChainStep(texts[name], texts[overload], given.tree, len(results)), scopes[site], [], is_view=is_view
+        )
         if not backward and len(read) == len(given.tensors) and (is_view or role == WORK):
             for storage, (layout, has_gradient) in zip(read, given.tensors, strict=True):
                 if layout not in held[storage]:  # a view that was not recorded, whose contents must be in memory
@@ -222,7 +251,9 @@ def _chain(calls: list[_Call], run: _Run, differentiated: bool) -> OperatorChain
     numbers = {value: number for number, value in enumerate([*inputs, *made])}
 
     def renumbered(call: _Call) -> ChainStep:
-        arguments = substituted(call.step.arguments, lambda x: Use(numbers[call.inputs[x.value]]) if type(x) is Use else x)
+        arguments = substituted(
+            call.step.arguments, lambda x: Use(numbers[call.inputs[x.value]]) if type(x) is Use else x
+        )
         return call.step._replace(arguments=arguments)
 
     results = (value for call in calls if not call.is_view for value in call.outputs)
@@ -239,7 +270,9 @@ def _times_ns(of: Attribution) -> tuple[list[float], list[float]]:
     forward_ns = pick(rows["forward_ns"], of.op[of.is_work])
     # The number that links a node to its operator may be that of the wrapper just around it.
     made_by = pick(primitives, np.searchsorted(np.maximum.accumulate(rows["end_ns"][primitives]), forward_ns), -1)
-    forward, backward = (np.bincount(at + 1, lengths, len(rows) + 1)[1:] for at in (own, np.where(forward_ns, made_by, -1)))
+    forward, backward = (
+        np.bincount(at + 1, lengths, len(rows) + 1)[1:] for at in (own, np.where(forward_ns, made_by, -1))
+    )
     return forward.tolist(), backward.tolist()
 
 

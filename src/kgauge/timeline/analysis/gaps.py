@@ -33,7 +33,9 @@ CAUSES = (
     "latency",
     "tracing",
 )
-LAUNCH, PYTHON, WAIT, PAGEABLE, PINNED, ALLOCATION, COMPILATION, LOADING, COMMUNICATION, IMPORT, LATENCY, TRACING = range(12)
+LAUNCH, PYTHON, WAIT, PAGEABLE, PINNED, ALLOCATION, COMPILATION, LOADING, COMMUNICATION, IMPORT, LATENCY, TRACING = (
+    range(12)
+)
 
 # torch takes 5 to 50 µs from one operator or launch to the next. A longer silence is the program's own code.
 _SILENCE_NS = 300_000
@@ -98,7 +100,8 @@ def _cause_of_work(of: Attribution) -> Indices:
     """For a row that occupies a GPU without computing, why. Else -1."""
     found, cause = of.found, np.full(len(of.found), -1)
     to_host, from_host = (
-        (found["kind"] == COPY) & _named(found.labels, re.compile(way).search, found["label"]) for way in ("DtoH", "HtoD")
+        (found["kind"] == COPY) & _named(found.labels, re.compile(way).search, found["label"])
+        for way in ("DtoH", "HtoD")
     )
     cause[to_host | from_host] = PINNED
     cause[(to_host | from_host) & np.isin(found["correlation"], list(found.pageable))] = PAGEABLE
@@ -112,7 +115,7 @@ def devices(of: Attribution) -> list[int]:
 
 
 def busy(of: Attribution, device: int) -> tuple[Indices, Indices]:
-    """When it ran a kernel, a memset or a copy within GPU memory. A collective's kernel mostly waits, and is left out."""
+    """When it ran a kernel, a memset or a copy within GPU memory. A collective's kernel, which waits, is left out."""
     rows = of.found.rows[of.is_work & (of.found["device"] == device) & (_cause_of_work(of) < 0)]
     return union(*(np.clip(rows[edge], of.recorded.start_ns, of.recorded.end_ns) for edge in ("start_ns", "end_ns")))
 
@@ -224,13 +227,22 @@ def pieces(of: Attribution, device: int) -> Pieces:
     drained_ns = pick(np.maximum.accumulate(rows["end_ns"]), following - 1, span[0])
     queued = (following < len(work)) & (pick(found["end_ns"], of.call[nearest], span[1]) <= drained_ns)
     cause[queued], site[queued] = LATENCY, of.site[nearest][queued]
-    exchanging = Nesting(exchanges["thread"] * 0, exchanges["start_ns"], exchanges["end_ns"]).innermost(starts * 0, starts)
+    exchanging = Nesting(exchanges["thread"] * 0, exchanges["start_ns"], exchanges["end_ns"]).innermost(
+        starts * 0, starts
+    )
     cause[(exchanging >= 0) & ~np.isin(cause, (LOADING, COMPILATION))] = COMMUNICATION
     moving = work[of_work[work] >= 0]
-    mover = pick(moving, Nesting(moving * 0, found["start_ns"][moving], found["end_ns"][moving]).innermost(starts * 0, starts), -1)
+    mover = pick(
+        moving,
+        Nesting(moving * 0, found["start_ns"][moving], found["end_ns"][moving]).innermost(starts * 0, starts),
+        -1,
+    )
     cause, site = np.where(mover >= 0, pick(of_work, mover), cause), np.where(mover >= 0, pick(of.site, mover), site)
 
-    once = _paid_once(of, work, of_work[work] < 0)[np.where(mover >= 0, np.searchsorted(work, mover), following)]
+    outside_loop = _paid_once(of, work, of_work[work] < 0)
+    once = outside_loop[np.where(mover >= 0, np.searchsorted(work, mover), following)]
+    # A kernel may be compiled for new shapes under an old name. That is warm-up early on, and a fault later.
+    once = np.where((cause == COMPILATION) & outside_loop.any(), 2 * following < len(work), once)
     found_pieces = Pieces(starts, ends, cause, site, once | (cause == IMPORT), stretch)
     return _charged_to_waits(found_pieces, host, threads, silence_ns, union(rows["start_ns"], rows["end_ns"]))
 
@@ -238,7 +250,7 @@ def pieces(of: Attribution, device: int) -> Pieces:
 def _charged_to_waits(
     idle: Pieces, host: _Host, threads: Indices, silence_ns: Indices, working: tuple[Indices, Indices]
 ) -> Pieces:
-    """A host that had not waited would be ahead by as long as it waited. Up to that much of its later delay is the wait's."""
+    """A host that had not waited would be ahead by that long. Up to that much of its later delay is the wait's."""
     waits = np.flatnonzero(np.isin(host.call_cause, (WAIT, PAGEABLE)))
     starts, ends = host.calls["start_ns"][waits], host.calls["end_ns"][waits]
     lead_ns = covered_until(*working, ends) - covered_until(*working, starts)
@@ -247,18 +259,30 @@ def _charged_to_waits(
     after = dict(groups(last_wait[movable]))
     charged_ns, charged_to = np.zeros(len(threads), np.int64), np.full(len(threads), -1)
     ahead: dict[int, tuple[int, int]] = {}  # by thread: the lead that is left, and the wait that it comes from
-    for wait, (thread, lead) in enumerate(zip(host.of.owner(host.calls["thread"][waits]).tolist(), lead_ns.tolist(), strict=True)):
+    for wait, (thread, lead) in enumerate(
+        zip(host.of.owner(host.calls["thread"][waits]).tolist(), lead_ns.tolist(), strict=True)
+    ):
         left, blamed = max(ahead.get(thread, (0, -1)), (lead, wait))
         if wait in after:
             ours = movable[after[wait]]
             # Host code that outlasts the whole lead is a fault of its own.
             lengths = (idle.end_ns[ours] - idle.start_ns[ours]) * (silence_ns[ours] <= left)
-            charged_ns[ours], charged_to[ours] = np.clip(left - (np.cumsum(lengths) - lengths), 0, lengths), waits[blamed]
+            charged_ns[ours], charged_to[ours] = (
+                np.clip(left - (np.cumsum(lengths) - lengths), 0, lengths),
+                waits[blamed],
+            )
             left -= int(charged_ns[ours].sum())
         ahead[thread] = left, blamed
     moved, split_ns = charged_ns > 0, idle.start_ns + charged_ns
     to = charged_to[moved]
-    charged = idle.start_ns[moved], split_ns[moved], host.call_cause[to], host.call_site[to], idle.once[moved], idle.stretch[moved]
+    charged = (
+        idle.start_ns[moved],
+        split_ns[moved],
+        host.call_cause[to],
+        host.call_site[to],
+        idle.once[moved],
+        idle.stretch[moved],
+    )
     rest = (column[split_ns < idle.end_ns] for column in idle._replace(start_ns=split_ns))
     return Pieces._make(np.concatenate(both) for both in zip(charged, rest, strict=True))
 
@@ -282,5 +306,7 @@ def _grouped(idle: Pieces, of: Attribution, device: int) -> list[Gap]:
         caller = longest.caller if longest.caller not in (place, inside) else Place()
         total_us, once_us = (float(part.sum()) / 1e3 for part in (lengths[ours], lengths[ours] * idle.once[ours]))
         where = place.file, place.line, place.text, device
-        found.append(Gap(CAUSES[cause], total_us, len(np.unique(idle.stretch[ours])), *where, once_us, str(caller), str(inside)))
+        found.append(
+            Gap(CAUSES[cause], total_us, len(np.unique(idle.stretch[ours])), *where, once_us, str(caller), str(inside))
+        )
     return found

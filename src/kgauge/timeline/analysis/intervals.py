@@ -34,7 +34,9 @@ def union(starts: Indices, ends: Indices) -> tuple[Indices, Indices]:
 def covered_until(starts: Indices, ends: Indices, times: Indices) -> Indices:
     """How much of a union lies before each of `times`."""
     begun = np.searchsorted(starts, times, "right")
-    return np.asarray(np.r_[0, np.cumsum(ends - starts)][begun] - np.maximum(pick(ends, begun - 1, -(2**62)) - times, 0))
+    return np.asarray(
+        np.r_[0, np.cumsum(ends - starts)][begun] - np.maximum(pick(ends, begun - 1, -(2**62)) - times, 0)
+    )
 
 
 class Nesting:

@@ -12,7 +12,14 @@ from kgauge.cupti.activity_rows import CALL, KERNEL, ROW, Activity
 from kgauge.timeline.analysis.intervals import Nesting
 from kgauge.timeline.recorded import VIEW, WORK, WRAPPER, Operators
 
-_ALLOCATES = ("aten::empty", "aten::new_empty", "aten::_unsafe_view", "aten::resize_", "aten::set_", "aten::record_stream")
+_ALLOCATES = (
+    "aten::empty",
+    "aten::new_empty",
+    "aten::_unsafe_view",
+    "aten::resize_",
+    "aten::set_",
+    "aten::record_stream",
+)
 _NO_KERNEL = ("aten::_local_scalar_dense", "aten::is_", "aten::_has_", "c10d::", "_c10d_functional::", "profiler::")
 
 
@@ -34,7 +41,9 @@ def outermost(rows: NDArray[Any], roles: NDArray[Any]) -> NDArray[Any]:
 def with_operators_as_kernels(launched: Activity, operators: Operators) -> Activity:
     """On sim the CPU is the device, so an operator that computes is its own kernel, unless it launches one."""
     rows, calls = operators.rows, launched.rows[launched["kind"] == CALL]
-    computes = (rows["role"] == WORK) & ~np.array([text.startswith(_NO_KERNEL) for text in operators.texts])[rows["name"]]
+    computes = (rows["role"] == WORK) & ~np.array([text.startswith(_NO_KERNEL) for text in operators.texts])[
+        rows["name"]
+    ]
     nesting = Nesting.of(rows)
     for _, around in nesting.outwards(nesting.innermost(calls["thread"], calls["start_ns"])):
         computes[around] = False

@@ -35,7 +35,9 @@ def merged(samples: Samples, width_ns: int) -> Samples:
     is_sum, lengths = np.array([metric.endswith(".sum") for metric in samples.metrics]), (ends - starts)[:, None]
     totals = np.add.reduceat(np.where(is_sum, values, values * lengths), first)
     times = np.stack([starts[first], np.maximum.reduceat(ends, first)], axis=1)
-    return Samples(samples.device, samples.metrics, times, totals / np.where(is_sum, 1, np.add.reduceat(lengths, first)))
+    return Samples(
+        samples.device, samples.metrics, times, totals / np.where(is_sum, 1, np.add.reduceat(lengths, first))
+    )
 
 
 def roof_shares(samples: Samples, work: NDArray[Any], group: NDArray[Any], groups: int) -> dict[str, NDArray[Any]]:
@@ -47,7 +49,9 @@ def roof_shares(samples: Samples, work: NDArray[Any], group: NDArray[Any], group
         return {roof: np.full(groups, np.nan) for roof in ROOFS}
     starts, ends = samples.times_ns.T
     low = np.searchsorted(starts, work["start_ns"])
-    high = np.where(work["device"] == samples.device, np.maximum(np.searchsorted(ends, work["end_ns"], "right"), low), low)
+    high = np.where(
+        work["device"] == samples.device, np.maximum(np.searchsorted(ends, work["end_ns"], "right"), low), low
+    )
 
     def inside(values: NDArray[Any]) -> NDArray[np.float64]:
         running = np.r_[0, np.cumsum(values)]
@@ -56,7 +60,9 @@ def roof_shares(samples: Samples, work: NDArray[Any], group: NDArray[Any], group
     # A row counts by its own length, and not by how many samples happened to fit into it.
     lengths, sampled_ns = work["end_ns"] - work["start_ns"], np.maximum(inside(ends - starts), 1)
     covered = np.bincount(group, lengths * (high > low), groups)
-    enough = (np.bincount(group, high - low, groups) >= MIN_SAMPLES) & (2 * covered >= np.bincount(group, lengths, groups))
+    enough = (np.bincount(group, high - low, groups) >= MIN_SAMPLES) & (
+        2 * covered >= np.bincount(group, lengths, groups)
+    )
     shares = {}
     for roof, metrics in ROOFS.items():
         percent = sum(samples.values[:, samples.metrics.index(metric)] for metric in metrics)

@@ -78,11 +78,10 @@ def duration_text(us: float) -> str:
 
 
 def busy_text(ran_on: str, wall_us: float, busy_us: Mapping[int, float]) -> str:
-    name = "The device" if ran_on.startswith("sim") else "The GPU"
-    shares = [
-        f"{f'GPU {device}' if len(busy_us) > 1 else name} was busy for {us / max(wall_us, 1e-3):.1%} ({duration_text(us)})"
-        for device, us in (busy_us or {0: 0.0}).items()
-    ]
+    shares = []
+    for device, us in (busy_us or {0: 0.0}).items():
+        name = f"GPU {device}" if len(busy_us) > 1 else "The device" if ran_on.startswith("sim") else "The GPU"
+        shares.append(f"{name} was busy for {us / max(wall_us, 1e-3):.1%} ({duration_text(us)})")
     return f"{'; '.join(shares)} of {duration_text(wall_us)} on {ran_on}"
 
 
@@ -104,14 +103,18 @@ class Summary(Mapping[str, SummaryRow]):
         of, scopes = Attribution(recorded), scope_totals(recorded)
         self.kernels, self._time_label = scopes.kernels, time_label(of.platform)
         if of.platform == "sim" or "cuda" in recorded.activity:
-            self._busy_us = {device: float(np.diff(gaps.busy(of, device), axis=0).sum()) / 1e3 for device in gaps.devices(of)}
+            self._busy_us = {
+                device: float(np.diff(gaps.busy(of, device), axis=0).sum()) / 1e3 for device in gaps.devices(of)
+            }
         self._gaps = gaps.gaps(of)
         self._by = [breakdown(of, key) for key in ("op", "line") if recorded.operators]
         self._entries: dict[str, SummaryRow] = {}
         entries = [_entry(*key, parts) for key, parts in _host_and_stream_durations(recorded).items()] + scopes.rows
         if self._busy_us:
             in_zones = {name: row.total_us for name, row in breakdown(of, "zone").items()}
-            entries = [dataclasses.replace(e, gpu_us=in_zones.get(e.name, 0.0)) if e.kind == "zone" else e for e in entries]
+            entries = [
+                dataclasses.replace(e, gpu_us=in_zones.get(e.name, 0.0)) if e.kind == "zone" else e for e in entries
+            ]
         for entry in sorted(entries, key=lambda entry: (_ORDER.index(entry.kind), -entry.total_us)):
             key = entry.name
             while key in self._entries:
@@ -163,6 +166,10 @@ class Summary(Mapping[str, SummaryRow]):
                 idle_us[gap.cause] += gap.total_us
             causes = sorted(idle_us, key=lambda cause: -idle_us[cause])[:5]
             yield "Idle because of: " + ", ".join(f"{cause} {duration_text(idle_us[cause])}" for cause in causes)
+            once_us = sum(gap.once_us for gap in self._gaps) / len({gap.device for gap in self._gaps})
+            if self.busy_us and once_us > 0.05 * self.wall_us:
+                share = self.busy_us / (self.wall_us - once_us)
+                yield f"Without the {duration_text(once_us)} that are paid only once, it was busy for {share:.1%}."
         for table in (found._table(_ROWS_BY) for found in self._by if found):
             yield from ("", table)
         seen: Counter[str] = Counter()

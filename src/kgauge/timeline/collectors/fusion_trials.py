@@ -28,7 +28,10 @@ from kgauge.verify.tolerances import close
 
 MAX_SHAPES = 4
 _DEVICES = ("cpu", "cuda")  # by torch's number
-_INDEXES, _NEEDS_POSITIVE = re.compile("index|gather|scatter|embedding|take|nll_loss"), re.compile("log|sqrt|pow|acos|asin|atanh")
+_INDEXES, _NEEDS_POSITIVE = (
+    re.compile("index|gather|scatter|embedding|take|nll_loss"),
+    re.compile("log|sqrt|pow|acos|asin|atanh"),
+)
 _SCALAR_TYPES = {0: "uint8", 1: "int8", 2: "int16", 3: "int32", 4: "int64", 5: "float16", 6: "float32", 7: "float64"}
 _SCALAR_TYPES |= {11: "bool", 15: "bfloat16", 23: "float8_e5m2", 24: "float8_e4m3fn"}
 _ENUMS = {
@@ -82,7 +85,9 @@ def try_fusions(of: Attribution, limit: int) -> Fusions:
     if not len(of.operators.storages) and len(of.operators.rows):
         raise TraceError("Finding fusions needs each tensor's storage, which only kgauge's own traces of torch hold.")
     if len(of.operators.rows) and of.platform != current_platform():
-        raise TraceError(f"This trace ran on {of.platform}, so its fusions must be timed there, not on {current_platform()}.")
+        raise TraceError(
+            f"This trace ran on {of.platform}, so its fusions must be timed there, not on {current_platform()}."
+        )
     device, joinable = _DEVICES[of.platform == "cuda"], dict[object, bool]()
 
     def can_join(alone: OperatorChain) -> bool:
@@ -96,7 +101,9 @@ def try_fusions(of: Attribution, limit: int) -> Fusions:
         try:
             fusions.append(_tried(candidate, device))
         except _REFUSALS as error:
-            notes.append(f"The {len(candidate.ops)} operators at {candidate.places[0]} are left out. {describe_error(error)}")
+            notes.append(
+                f"The {len(candidate.ops)} operators at {candidate.places[0]} are left out. {describe_error(error)}"
+            )
     return Fusions(fusions, notes, of.platform)
 
 
@@ -159,14 +166,22 @@ def _tensor(layout: TensorLayout, device: str, names: str | None) -> Any:
 
     dtype = getattr(torch, dtype_name(layout.dtype))
     offset = layout.offset % 16  # enough to keep its alignment
-    size = offset + 1 + sum(max(extent - 1, 0) * stride for extent, stride in zip(layout.shape, layout.strides, strict=True))
+    size = (
+        offset
+        + 1
+        + sum(max(extent - 1, 0) * stride for extent, stride in zip(layout.shape, layout.strides, strict=True))
+    )
     if names is None:
         values = torch.empty(size, dtype=dtype, device=device)
     elif not dtype.is_floating_point:
         low, high = (0, 2) if dtype == torch.bool else (0, 1) if _INDEXES.search(names) else (1, 8)
         values = torch.randint(low, high, (size,), device=device)
     else:
-        values = torch.rand(size, device=device) * 0.8 + 0.1 if _NEEDS_POSITIVE.search(names) else torch.randn(size, device=device)
+        values = (
+            torch.rand(size, device=device) * 0.8 + 0.1
+            if _NEEDS_POSITIVE.search(names)
+            else torch.randn(size, device=device)
+        )
     return values.to(dtype).as_strided(layout.shape, layout.strides, offset)
 
 
@@ -177,7 +192,9 @@ def _with_backward(function: Callable[..., Any], count: int) -> Callable[..., An
     def both_passes(*args: Any) -> Any:
         results = function(*args[:count])
         wanted = [x for x in args[:count] if x.requires_grad]
-        gradients = torch.autograd.grad([x for x in results if x.requires_grad], wanted, args[count:], allow_unused=True)
+        gradients = torch.autograd.grad(
+            [x for x in results if x.requires_grad], wanted, args[count:], allow_unused=True
+        )
         return [x.detach() for x in (*results, *gradients) if x is not None]
 
     return both_passes

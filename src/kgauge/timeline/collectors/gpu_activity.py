@@ -40,7 +40,7 @@ def wait_for_gpus() -> None:
 
 
 def is_alone(recorded: Recorded) -> bool:
-    """Whether no other thread can be inside a CUDA call now. NCCL's watchdog and JAX's threads make calls at any time."""
+    """Whether no other thread can be inside a CUDA call. NCCL's watchdog and JAX's threads call at any time."""
     found, distributed = recorded.activity["cuda"], sys.modules.get("torch.distributed")
     if jax.is_started() or (distributed and distributed.is_available() and distributed.is_initialized()):
         return False

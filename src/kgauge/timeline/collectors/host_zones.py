@@ -32,6 +32,8 @@ def _running_threads() -> dict[int, str]:
     names = {thread.native_id: thread.name for thread in threading.enumerate() if thread.native_id}
     for thread in os.listdir("/proc/self/task"):
         with contextlib.suppress(OSError):  # it has just ended
-            if (name := Path("/proc/self/task", thread, "comm").read_text(errors="replace")).startswith(AUTOGRAD_THREAD):
+            if (name := Path("/proc/self/task", thread, "comm").read_text(errors="replace")).startswith(
+                AUTOGRAD_THREAD
+            ):
                 names[int(thread)] = name.strip()
     return names

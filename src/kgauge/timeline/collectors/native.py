@@ -17,10 +17,12 @@ def build(file: str, flags: Sequence[str] = (), *depends_on: object) -> ctypes.C
     compiler, text = native.host_compiler(language, "Tracing with ops=True"), Path(__file__).with_name(file).read_text()
     flags = ["-O2", "-pthread", "-w", *flags]
     key = cache_key(native.compiler_version(compiler), text, flags, depends_on)
-    return native.load_library(cached(key, lambda: Artifact(native.build_library(compiler, language, text, flags), {})).code)
+    return native.load_library(
+        cached(key, lambda: Artifact(native.build_library(compiler, language, text, flags), {})).code
+    )
 
 
 def copy_of(address: int, nbytes: int, dtype: Any) -> NDArray[Any]:
-    copy = np.empty(nbytes, np.uint8)
-    ctypes.memmove(copy.ctypes.data, address, nbytes)
-    return copy.view(dtype)
+    copy = np.empty(nbytes // np.dtype(dtype).itemsize, dtype)
+    ctypes.memmove(copy.ctypes.data, address, copy.nbytes)
+    return copy

@@ -129,7 +129,9 @@ int32_t text_id(uint64_t hash, Write write) {
   return entry->second;
 }
 
-int32_t describe(c10::ArrayRef<const c10::IValue> values, int32_t& at, int32_t& count) {
+using Values = c10::ArrayRef<const c10::IValue>;
+
+int32_t describe(Values values, int32_t& at, int32_t& count) {
   auto write = [&](auto&& out) { write_list(out, values, [&](const c10::IValue& value) { write_value(out, value); }); };
   Hash hash;
   at = storages.size();
@@ -175,7 +177,7 @@ void on_end(const at::RecordFunction& function, at::ObserverContext* context) {
   if (!recording || open->trace != trace) return;
   Row& row = rows[open->row];
   const auto& outputs = function.outputs();
-  if (!outputs.empty()) row.outputs = describe({outputs.data(), outputs.size()}, row.outputs_at, row.output_count);
+  if (!outputs.empty()) row.outputs = describe(Values(outputs.data(), outputs.size()), row.outputs_at, row.output_count);
   row.end_ns = now_ns();
 }
 

@@ -108,7 +108,9 @@ class SampleCollector(Collector):
             inside = (times_ns[:, 1] > recorded.start_ns) & (times_ns[:, 0] < recorded.end_ns)
             recorded.samples = dataclasses.replace(found, times_ns=times_ns[inside], values=found.values[inside])
         if self._log.width_ns > self._interval_ns:
-            recorded.notes.append(f"To bound their memory, samples were merged into steps of {self._log.width_ns / 1e3:,g} µs.")
+            recorded.notes.append(
+                f"To bound their memory, samples were merged into steps of {self._log.width_ns / 1e3:,g} µs."
+            )
         on_ns = sum(min(end, recorded.end_ns) - max(start, recorded.start_ns) for start, end in self._windows)
         missing_ns = on_ns - int(np.diff(recorded.samples.times_ns).sum())
         if missing_ns > max(on_ns // 50, 4 * self._interval_ns):

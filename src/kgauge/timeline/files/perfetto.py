@@ -116,7 +116,9 @@ def packets(data: memoryview) -> Iterator[Any]:
     at = 0
     while at < len(data):
         if data[at] != _PACKET_TAG:
-            raise ValueError("it is neither JSON nor a Perfetto trace" if not at else f"no packet starts at byte {at:,}")
+            raise ValueError(
+                "it is neither JSON nor a Perfetto trace" if not at else f"no packet starts at byte {at:,}"
+            )
         size, shift = 0, 0
         while shift < 64 and (at := at + 1) < len(data):
             size, shift = size | (data[at] & 0x7F) << shift, shift + 7

@@ -67,7 +67,7 @@ _hints: dict[Any, dict[str, Any]] = {}
 
 
 def _built(kind: Any, value: Any, archive: zipfile.ZipFile) -> Any:
-    """`value` as the type `kind`. msgspec cannot do this, since names may hold lone surrogates and values may be NaN."""
+    """`value` as the type `kind`. msgspec would refuse a name with a lone surrogate, and arrays."""
     origin, parts = typing.get_origin(kind), typing.get_args(kind)
     if kind in (int, str, bool, float, Any):
         if kind is not Any and not isinstance(value, (int, float) if kind is float else kind):

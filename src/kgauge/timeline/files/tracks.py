@@ -95,7 +95,9 @@ def draw(recorded: Recorded, notes: Sequence[str] = ()) -> Drawing:
     about |= {"start_monotonic_ns": recorded.start_ns, "clock_error_ns": recorded.clock_error_ns}
     about |= {} if recorded.rank is None else {"rank": recorded.rank}
     warps = _warp_tracks(recorded.launches, recorded.start_ns)
-    return Drawing(about, [text(note) for note in (*recorded.notes, *notes)], _tracks(recorded), _plots(recorded), warps)
+    return Drawing(
+        about, [text(note) for note in (*recorded.notes, *notes)], _tracks(recorded), _plots(recorded), warps
+    )
 
 
 def _tracks(recorded: Recorded) -> Iterator[Track]:
@@ -212,7 +214,9 @@ def _plots(recorded: Recorded) -> Iterator[Curve]:
         values = np.insert(column.round(1), np.flatnonzero(last) + 1, 0.0)
         # Tracy joins the points with lines, so a level stretch keeps both of its ends.
         changes = np.r_[True, np.diff(values) != 0] | np.r_[np.diff(values) != 0, True]
-        yield Curve(sampled.LABELS.get(metric, metric), zip(times[changes].tolist(), values[changes].tolist(), strict=True))
+        yield Curve(
+            sampled.LABELS.get(metric, metric), zip(times[changes].tolist(), values[changes].tolist(), strict=True)
+        )
 
 
 class _Block(NamedTuple):

@@ -131,7 +131,9 @@ def _counter_ranges(recorded: Recorded, tracks: Tracks) -> list[LiveRange]:
     for (start_ns, end_ns), found in sorted(values.items()):
         if start_ns in kernels:
             name, kind = kernels[start_ns], "kernel"
-        elif (shared := np.minimum(zones["end_ns"], end_ns) - np.maximum(zones["start_ns"], start_ns)).max(initial=0) > 0:
+        elif (shared := np.minimum(zones["end_ns"], end_ns) - np.maximum(zones["start_ns"], start_ns)).max(
+            initial=0
+        ) > 0:
             name, kind = recorded.zones.names[zones["name"][shared.argmax()]], "zone"
         else:
             name, kind = "graph launch", "graph"
@@ -160,18 +162,18 @@ def _launches(tracks: Tracks, origin: int, *, whole: bool) -> list[ScopedLaunch]
         kernel, block = (title[1], *_device(group)), int(title[2])
         seen[kernel, block, warp] += 1
         launches[*kernel, seen[kernel, block, warp]].append((life, inside, sm, block, warp, title[3] or ""))
-    return [_launch(*key[:3], sorted(ours, key=lambda w: w[3:5]), origin, whole) for key, ours in launches.items()]
+    return [_launch(key[:3], sorted(ours, key=lambda w: w[3:5]), origin, whole) for key, ours in launches.items()]
 
 
-def _launch(kernel: str, platform: str, device: int, warps: list[Any], origin: int, whole: bool) -> ScopedLaunch:
+def _launch(kernel: tuple[Any, ...], warps: list[Any], origin: int, whole: bool) -> ScopedLaunch:
     ids: dict[str, int] = {}
     headers, scopes = np.zeros(len(warps), SEGMENT), []
     for index, (life, inside, sm, block, warp, role) in enumerate(warps):
         fields = {"entry_ns": life.start_ns, "exit_ns": life.end_ns, "sm": sm, "block": block, "warp": warp}
         fields["role"] = ids.setdefault(ROLE + role, len(ids)) + 1 if role else 0
         fields["count"] = (life.args or {}).get("lost_records", 0)
-        for name, value in fields.items():
-            headers[name][index] = value
+        for field, value in fields.items():
+            headers[field][index] = value
         for item in inside:
             number = ids.setdefault((MARK if item.category == "mark" else SCOPE) + item.name, len(ids))
             scopes.append((index, number, item.start_ns - life.start_ns, item.end_ns - item.start_ns))
@@ -185,4 +187,5 @@ def _launch(kernel: str, platform: str, device: int, warps: list[Any], origin: i
     layout, names = BufferLayout(True, 0, blocks * whole, 1, 0), {number: name for name, number in ids.items()}
     columns = index_of.astype(np.int32), scope.astype(np.uint8), depth, offset, ticks
     decoded = Decoded(layout, names, headers, np.ones(len(warps)), *columns, int(headers["count"].sum()), 0, 0)
-    return ScopedLaunch(kernel, platform, device, decoded, origin + headers["entry_ns"], origin + headers["exit_ns"])
+    name, platform, device = kernel
+    return ScopedLaunch(name, platform, device, decoded, origin + headers["entry_ns"], origin + headers["exit_ns"])
