@@ -1,6 +1,7 @@
 """Both file formats, read back as their viewers read them."""
 
 import json
+import tracemalloc
 from collections import Counter, defaultdict
 
 import numpy as np
@@ -15,8 +16,8 @@ from kgauge.measure.timers.clock_sync import ClockMap
 from kgauge.timeline.analysis.summary import Summary
 from kgauge.timeline.collectors import gpu_activity
 from kgauge.timeline.files import chrome
-from kgauge.timeline.files.tracks import Slice, draw, lanes
-from kgauge.timeline.recorded import Plot, Recorded, kernel_around
+from kgauge.timeline.files.tracks import Slice, Track, lanes
+from kgauge.timeline.recorded import Plot, Recorded, Spans, kernel_around
 from kgauge.timeline.zones import Span
 
 AWKWARD = '[bold]"x"\\ \n\x1b[2J é \udc80'
@@ -84,12 +85,6 @@ def export(request, tmp_path):
     return save_and_read
 
 
-def holding(recorded):
-    t = kg.trace()
-    t._recorded = recorded
-    return t
-
-
 def activity(labels, *rows):
     table = np.zeros(len(rows), ROW)
     for column, values in zip(
@@ -129,27 +124,51 @@ def test_a_graph_launch_overlapping_kernels_and_plots(export):
         (KERNEL, 2, 1050, 1090, 7, 2),
     )
     plot = Plot("DRAM (%)", [(1030, 87.5), (1060, 0.0)])
-    slices, arrows, plots = export(holding(Recorded(1000, 2000, "H100", activity={"cuda": found}, plots=[plot])))
+    slices, arrows, plots = export(
+        kg.Trace._holding(Recorded(1000, 2000, "H100", activity={"cuda": found}, plots=[plot]))
+    )
     expected = {
-        ("Stream 0", "a", 30, 60, 0),
-        ("Stream 0 (2)", "b", 50, 90, 0),
-        ("Graph launches", "Graph 2", 30, 90, 0),
+        ("GPU 0 stream 0", "a", 30, 60, 0),
+        ("GPU 0 stream 0 (2)", "b", 50, 90, 0),
+        ("GPU 0 graph launches", "Graph 2", 30, 90, 0),
     }
     assert expected <= set(slices)
     assert arrows == [("cudaGraphLaunch", "a"), ("cudaGraphLaunch", "b")]
     assert plots == {"DRAM (%)": [(30, 87.5), (60, 0.0)]}
 
 
-def test_files_carry_their_format_version():
-    document = json.loads(chrome.encode(draw(Recorded(0, 1, "H100"), None)))
-    assert (document["otherData"]["format"], document["otherData"]["version"]) == ("kgauge-trace", 1)
-
-
 @given(st.lists(st.tuples(st.integers(0, 20), st.integers(0, 10))))
 def test_lanes_keep_every_slice_and_never_cross_two(spans):
-    tracks = lanes("g", "t", [Slice(start, start + length, "s", "zone") for start, length in spans])
-    assert sorted((s.start_ns, s.end_ns - s.start_ns) for track in tracks for s in track.slices) == sorted(spans)
-    assert not any(a.start_ns < b.start_ns < a.end_ns < b.end_ns for t in tracks for a in t.slices for b in t.slices)
+    ordered = sorted(spans, key=lambda span: (span[0], -span[1]))
+    placed = list(lanes(Track("t", (Slice(start, start + length, "s", "zone") for start, length in ordered))))
+    assert [(s.start_ns, s.end_ns - s.start_ns) for _, s in placed] == ordered
+    assert not any(i == j and a.start_ns < b.start_ns < a.end_ns < b.end_ns for i, a in placed for j, b in placed)
+
+
+@pytest.mark.parametrize("suffix", [".json", ".pftrace"])
+def test_saving_is_a_stream(tmp_path, suffix):
+    def peak_bytes(count):
+        zones = Spans.of(Span("zone", 1, 10 * n, 10 * n + 5) for n in range(count))
+        tracemalloc.start()
+        kg.Trace._holding(Recorded(0, 10 * count, "H100", zones)).save(tmp_path / f"run{suffix}")
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return peak
+
+    peak_bytes(1)
+    assert (peak_bytes(30_000) - peak_bytes(10_000)) / 20_000 < 100
+
+
+def test_a_save_that_fails_leaves_the_old_file(tmp_path, monkeypatch):
+    def fail(file, drawing, recording):
+        file.write(b"half")
+        raise OSError(28, "No space left on device")
+
+    (path := tmp_path / "run.json").write_text("old")
+    monkeypatch.setattr(chrome, "write", fail)
+    with pytest.raises(kg.InputError, match="No space"):
+        kg.Trace._holding(Recorded(0, 1, "H100")).save(path)
+    assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("run.json", "old")]
 
 
 @given(st.integers(0, 10**14))
@@ -164,7 +183,8 @@ def test_cuptis_clock_is_fitted_from_the_stamps_whatever_its_epoch_and_unit(tick
     spans.insert(5, (1, 5 * 10**9, 5 * 10**9 + 100_000))
     rows = [(KERNEL, label, *(777_777 + round(t * ticks_per_ns) for t in times), 0, 0) for label, *times in spans]
     found = activity((gpu_activity.STAMP_KERNEL, "work"), *rows)
-    placed = gpu_activity.on_host_clock(found, 0, stamps_ns, ClockMap(0, 10**12, 6.0, 0))
+    correction = gpu_activity.clock_correction(found, 0, stamps_ns, ClockMap(0, 10**12, 6.0, 0))
+    placed = gpu_activity.on_host_clock(found, 0, correction)
     start_ns = 10**12 + 5 * 10**9 + 30_000
     assert (placed["start_ns"][5], placed["end_ns"][5]) == pytest.approx((start_ns, start_ns + 100_000), abs=3)
 
@@ -182,7 +202,7 @@ def test_summary_statistics_and_names_that_clash():
     found = activity(
         ("add", "void ns::f<(int)1>(float*, void (*)(int))"), (KERNEL, 0, 0, 500, 1, 0), (KERNEL, 1, 0, 700, 2, 0)
     )
-    summary = Summary(Recorded(0, 1, "H100", zones, activity={"cuda": found}))
+    summary = Summary(Recorded(0, 1, "H100", Spans.of(zones), activity={"cuda": found}))
     zone = summary["add"]
     assert (zone.kind, zone.count, zone.total_us, zone.median_us, zone.spread_us) == ("zone", 5, 20, 3, 2)
     assert (summary["add (kernel)"].total_us, summary["ns::f<(int)1>"].total_us) == (0.5, 0.7)

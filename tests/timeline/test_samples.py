@@ -11,7 +11,6 @@ import pytest
 import kgauge as kg
 from kgauge.cupti import holder, pm_sampling, profiler_calls
 from kgauge.cupti.activity_rows import KERNEL, ROW, Activity
-from kgauge.measure.timers.clock_sync import ClockMap
 from kgauge.runtime.cuda.platform import CudaPlatform
 from kgauge.timeline.analysis import sampled
 from kgauge.timeline.collectors import samples
@@ -23,7 +22,9 @@ READ_BYTES = METRICS.index("dram__bytes_read.sum")
 
 
 class ScriptedSampler:
-    """A ring of `count` samples of 1,000 bytes each, one every 10 µs. Like the GPU's, the first has no start."""
+    """A ring of `count` samples of 1,000 bytes each, one every 10 µs. As on an H100, the first has no start,
+    and decoding drops what does not fit.
+    """
 
     def __init__(self, monkeypatch, count):
         self.origin_ns, self.left, self.batch, self.calls, self.fails = time.monotonic_ns(), range(count), (), [], ""
@@ -46,7 +47,7 @@ class ScriptedSampler:
             if name == "GetCounterDataSize":
                 given.counterDataSize, self.room = 64, given.maxSamples
             elif name == "DecodeData":
-                self.batch, self.left = self.left[: self.room], self.left[self.room :]
+                self.batch, self.left = self.left[: self.room], ()
             elif name == "GetCounterDataInfo":
                 given.numCompletedSamples = len(self.batch)
             elif name == "CounterDataGetSampleInfo":
@@ -60,14 +61,14 @@ class ScriptedSampler:
         return function
 
     def record(self, length_ns):
-        collector, recorded = samples.SampleCollector(self.platform, ZoneLog(), 10), Recorded(0, 0, "H100")
+        collector, recorded = samples.SampleCollector(self.platform, ZoneLog(), 10, None), Recorded(0, 0, "H100")
         collector.resume(), collector.resume(), collector.close(), collector.close()
         recorded.start_ns, recorded.end_ns = self.origin_ns, self.origin_ns + length_ns
-        collector.gather(recorded, {self.platform: ClockMap(0, 0, 0.0, 0)})
+        collector.gather(recorded, {})
         return kg.Trace._holding(recorded)
 
 
-def test_every_batch_is_read_and_the_counters_are_given_back(monkeypatch):
+def test_samples_are_read_and_the_counters_are_given_back(monkeypatch):
     cupti = ScriptedSampler(monkeypatch, 5001)
     found = cupti.record(50_000_000).samples()
     assert list(found) == ["start_ns", "end_ns", *METRICS]
@@ -89,6 +90,16 @@ def test_a_long_trace_merges_its_samples_and_keeps_their_totals(monkeypatch):
     assert 300 < len(found["start_ns"]) <= 700 and "merged into steps of 80 µs" in t.notes[0]
     assert found["dram__bytes_read.sum"].sum() == 5_000_000
     assert np.average(found[METRICS[0]], weights=found["end_ns"] - found["start_ns"]) == pytest.approx(50)
+
+
+def test_samples_that_did_not_fit_are_reported(monkeypatch):
+    cupti, log = ScriptedSampler(monkeypatch, 2 * pm_sampling.BURST_SAMPLES), ZoneLog()
+    collector = samples.SampleCollector(cupti.platform, log, 10, None)
+    collector.resume(), collector.close()
+    recorded = Recorded(cupti.origin_ns, cupti.origin_ns + 20_000 * pm_sampling.BURST_SAMPLES, "H100")
+    collector._windows = [[recorded.start_ns, recorded.end_ns]]
+    collector.gather(recorded, {})
+    assert recorded.notes[0].startswith("50% of the time has no samples")
 
 
 @pytest.mark.parametrize("step", ["SetConfig", "Start", "DecodeData", "CounterDataGetSampleInfo"])

@@ -32,6 +32,7 @@ COMPILERS = (
 """Files, or functions, that run only while something is compiled or tuned. Without one, that time reads as Python's."""
 
 GENERATED = ("/torchinductor_", "<eval_with_key>")  # in the names of the files that torch.compile writes
+MADE_LAUNCHER = "launcher"  # the function that Inductor makes, from text, to launch a kernel
 BACKWARD_STEP = "autograd::engine::evaluate_function: "  # the operator around a node and the sums of its gradients
 NVTX_BINDING = "_nvtx"  # in torch.cuda.nvtx. Without it, torch's ranges appear only if its first comes inside a trace
 

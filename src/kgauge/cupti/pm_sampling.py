@@ -18,7 +18,10 @@ from kgauge.errors import CountersError, CuptiError
 from kgauge.runtime.cuda.platform import CudaPlatform
 
 RING_BYTES = 512 << 20
-BATCH_SAMPLES = 2048  # each takes 25 KB until it is evaluated
+# CUPTI takes about 45 µs to decode and evaluate a sample, so shorter intervals than this can be read only in bursts.
+SUSTAINED_INTERVAL_NS = 75_000
+# Decoding empties the ring, and drops what the batch has no room for. Room for a sample takes 25 KB, and 8 µs to clear.
+BATCH_SAMPLES, BURST_SAMPLES = 2048, 8192
 _BY_TIME, _KEEP_LATEST = 1, 1
 
 
@@ -53,11 +56,15 @@ def _fill(rows: NDArray[Any], call: calls.Call, index: str, result: int) -> None
 
 class PmSampler:
     def __init__(self, handle: int, schedule: PassSchedule, interval_ns: int) -> None:
+        keeps_up = interval_ns >= SUSTAINED_INTERVAL_NS
+        room = BATCH_SAMPLES if keeps_up else BURST_SAMPLES
+        # The time from one read to the next. It leaves room for the samples that come during a read, if that can be done.
+        self.period_s = room * (1 / 4 if keeps_up else 3 / 4) * interval_ns / 1e9
         own, names = {"pPmSamplingObject": handle}, {"numMetrics": len(schedule.metrics)}
         config = {"configSize": len(schedule.image), "pConfig": ctypes.addressof(schedule.image)}
         ring = {"hardwareBufferSize": RING_BYTES, "hwBufferAppendMode": _KEEP_LATEST}
         calls.PmSetConfig(**own, **config, **ring, samplingInterval=interval_ns, triggerMode=_BY_TIME).run()
-        size = calls.PmGetCounterDataSize(**own, **names, pMetricNames=schedule.names, maxSamples=BATCH_SAMPLES).run()
+        size = calls.PmGetCounterDataSize(**own, **names, pMetricNames=schedule.names, maxSamples=room).run()
         self._data = ctypes.create_string_buffer(size.counterDataSize)
         address = ctypes.addressof(self._data)
         data = {"pCounterDataImage": address, "counterDataImageSize": len(self._data)}
@@ -71,7 +78,7 @@ class PmSampler:
         self._clear.run()
 
     def read(self) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
-        """The oldest samples in the ring, a batch at most: their starts and ends, and their values."""
+        """The samples since the last read, as far as they fit: their starts and ends, and their values."""
         if (status := self._decode.status()) and not self._decode.overflow:  # samples were lost; their times show it
             raise calls.error_for(status, self._decode.doing)
         count = self._tally.run().numCompletedSamples

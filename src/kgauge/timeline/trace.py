@@ -31,7 +31,7 @@ from kgauge.timeline.scopes.layout import ScopeOptions
 if TYPE_CHECKING:
     from kgauge.timeline.collectors.fusion_trials import Fusions
 
-MAX_SCOPES, INTERVAL_US = 100_000, 50
+MAX_SCOPES, INTERVAL_US = 100_000, 100
 _log = logging.getLogger("kgauge")
 
 FilePath = str | os.PathLike[str]

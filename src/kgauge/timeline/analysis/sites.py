@@ -40,6 +40,10 @@ def with_frame(outer: Site, place: Place) -> Site:
         outer = outer._replace(doing="", entry=Place())  # a program may do all its work as it is imported
     if doing and not outer.doing:
         return outer._replace(doing=doing, entry=outer.place)
-    if not own:
+    # Code that was made as text belongs to the line that runs it, unless the program itself is `python -c`.
+    is_made = place.file == "<string>" and (
+        outer.place.file not in ("", "<string>") or place.function == torch_tracing.MADE_LAUNCHER
+    )
+    if not own or is_made:
         return outer
     return outer._replace(place=place, caller=outer.caller if _INSTALLED.match(place.file) else place)

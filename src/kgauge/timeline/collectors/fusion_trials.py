@@ -177,11 +177,10 @@ def _tensor(layout: TensorLayout, device: str, names: str | None) -> Any:
         low, high = (0, 2) if dtype == torch.bool else (0, 1) if _INDEXES.search(names) else (1, 8)
         values = torch.randint(low, high, (size,), device=device)
     else:
-        values = (
-            torch.rand(size, device=device) * 0.8 + 0.1
-            if _NEEDS_POSITIVE.search(names)
-            else torch.randn(size, device=device)
-        )
+        # With magnitudes that are alike, eager's rounding of 16-bit terms stays small beside the mean of their sums.
+        values = 0.5 + 0.5 * torch.rand(size, device=device)
+        if not _NEEDS_POSITIVE.search(names):
+            values *= 2 * torch.randint(2, (size,), device=device) - 1
     return values.to(dtype).as_strided(layout.shape, layout.strides, offset)
 
 
@@ -209,7 +208,7 @@ def _timed_us(chain: OperatorChain, device: str) -> tuple[float, float]:
     args = [_tensor(layout, device, names).requires_grad_(has_gradient) for layout, has_gradient in chain.inputs]
     if any(x.requires_grad for x in args):
         entries = {name: _with_backward(function, len(args)) for name, function in entries.items()}
-        args += [torch.rand_like(x) for x in eager(*args) if x.requires_grad]
+        args += [0.5 + 0.5 * torch.rand_like(x) for x in eager(*args) if x.requires_grad]
     compared = compare(entries, args, check=close())
     if compared["fused"].verdict == "wrong":
         raise TraceError(f"Fused, they give another result: {compared['fused'].difference}")

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +24,7 @@ from kgauge.timeline.scopes.arena import own_stream
 from kgauge.timeline.zones import Span, ZoneLog
 
 STAMP_KERNEL, STAMPS = "kg_timer_stamp", 5
+Correction = Callable[[NDArray[np.int64]], NDArray[np.int64]]
 
 
 def wait_for_gpus() -> None:
@@ -59,6 +60,7 @@ class ActivityCollector(Collector):
         self._platform, self._zones, self._kernels = platform, zones, kernels_on(platform)
         self._stamps = Words(platform, 2 * STAMPS)
         self._found: Activity | None = None
+        self._correction: Correction | None = None
         with contextlib.ExitStack() as held:
             self._recording = held.enter_context(activity.record("kg.trace", transfers=True, calls=True))
             self._stamp(closing=False)
@@ -78,28 +80,32 @@ class ActivityCollector(Collector):
             self._held.close()
             self._found = self._recording.activity
 
+    def to_host_ns(self, times_ns: NDArray[np.int64]) -> NDArray[np.int64]:
+        """From CUPTI's clock. It is corrected once this collector has gathered."""
+        return times_ns if self._correction is None else self._correction(times_ns)
+
     def gather(self, recorded: Recorded, clocks: Clocks) -> None:
-        found, placed = self._found, None
+        found = self._found
         if found is None:
             return
         if self._platform in clocks:
-            placed = on_host_clock(found, self._platform.device, self._stamps_ns, clocks[self._platform])
-            if placed is None and not (found.dropped or found.untimed):
+            self._correction = clock_correction(found, self._platform.device, self._stamps_ns, clocks[self._platform])
+            if self._correction is None and not (found.dropped or found.untimed):
                 raise CuptiError(
                     "Another profiler, such as torch.profiler, ran during the trace and took CUPTI's records. "
                     "The zones and scopes are whole, but there is no GPU activity. Run them one after the other."
                 )
-        if placed is None:
+        if self._correction is None:
             recorded.notes.append("GPU activity is placed by CUPTI's own clock, which may be microseconds off.")
         if not (found["kind"] == CALL).any():
             recorded.notes.append("CUPTI gave no CUDA calls, so there are no arrows, and kgauge's own kernels show.")
-        whole = found if placed is None else placed
+        whole = on_host_clock(found, self._platform.device, self.to_host_ns)
         recorded.activity["cuda"] = programs_part(whole, self._zones.own, recorded.start_ns, recorded.end_ns)
 
 
-def on_host_clock(found: Activity, device: int, stamps_ns: NDArray[np.int64], clock: ClockMap) -> Activity | None:
-    """Move `device`'s records so that the stamp kernels are centred on what they read. None if those are missing."""
-    rows = found.rows.copy()
+def clock_correction(found: Activity, device: int, stamps_ns: NDArray[np.int64], clock: ClockMap) -> Correction | None:
+    """The line through CUPTI's clock that centres the stamp kernels on what they read. None if those are missing."""
+    rows = found.rows
     label = found.labels.index(STAMP_KERNEL) if STAMP_KERNEL in found.labels else -1
     ours = (rows["kind"] != CALL) & (rows["device"] == device)
     stamps = rows[ours & (rows["kind"] == KERNEL) & (rows["label"] == label)]
@@ -111,9 +117,14 @@ def on_host_clock(found: Activity, device: int, stamps_ns: NDArray[np.int64], cl
     picked = errors.argsort(axis=1)[:, STAMPS // 2] + [0, STAMPS]
     (first, last), (first_error, last_error) = middles[picked].tolist(), errors.ravel()[picked].tolist()
     slope = (last_error - first_error) / max(last - first, 1)
+    return lambda times: times + first_error + np.rint((times - first) * slope).astype(np.int64)
+
+
+def on_host_clock(found: Activity, device: int, correction: Correction) -> Activity:
+    rows = found.rows.copy()
+    ours = (rows["kind"] != CALL) & (rows["device"] == device)
     for column in ("start_ns", "end_ns"):
-        times = rows[column][ours]
-        rows[column][ours] = times + first_error + np.rint((times - first) * slope).astype(np.int64)
+        rows[column][ours] = correction(rows[column][ours])
     return dataclasses.replace(found, rows=rows[np.argsort(rows["start_ns"], kind="stable")])
 
 

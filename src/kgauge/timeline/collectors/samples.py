@@ -13,11 +13,11 @@ from kgauge.runtime.cuda.platform import CudaPlatform
 from kgauge.runtime.platform import Platform
 from kgauge.timeline.analysis import sampled
 from kgauge.timeline.collectors.base import Clocks, Collector
+from kgauge.timeline.collectors.gpu_activity import ActivityCollector
 from kgauge.timeline.recorded import Recorded, Samples
 from kgauge.timeline.zones import ZoneLog
 
 MAX_SAMPLES = 1 << 18
-_LONGEST_PAUSE_S = 0.25
 
 
 class SampleLog:
@@ -48,11 +48,15 @@ class SampleLog:
 class SampleCollector(Collector):
     """It records only between `resume` and `close`, which may alternate."""
 
-    def __init__(self, platform: Platform, zones: ZoneLog, interval_us: float) -> None:
+    def __init__(
+        self, platform: Platform, zones: ZoneLog, interval_us: float, activity: ActivityCollector | None
+    ) -> None:
         if not isinstance(platform, CudaPlatform):
             raise CountersError("Sampled counters need an NVIDIA GPU, and the sim platform has none.")
         self._platform, self._zones, self._interval_ns = platform, zones, round(interval_us * 1e3)
         self._log = SampleLog(platform.device, self._interval_ns)
+        # Samples are on the clock of CUPTI's activity records, and get the same correction.
+        self._to_host_ns = activity.to_host_ns if activity else np.asarray
         self._held: contextlib.ExitStack | None = None
         self._failure: CountersError | None = None
         self._windows: list[list[int]] = []  # when it was on, by the host's clock
@@ -74,23 +78,18 @@ class SampleCollector(Collector):
             self._held = held.pop_all()
 
     def _read(self, sampler: pm_sampling.PmSampler, stopping: threading.Event) -> None:
-        half_batch = pm_sampling.BATCH_SAMPLES // 2
-        pause_s, count = min(half_batch * self._interval_ns / 1e9, _LONGEST_PAUSE_S), 0
+        pause_s = sampler.period_s
         try:
-            while not stopping.wait(0 if count > half_batch else pause_s):
-                count = self._read_batch(sampler)
-            time.sleep(min(2 * self._interval_ns / 1e9, _LONGEST_PAUSE_S))  # until the last kernel's sample is whole
+            while not stopping.wait(pause_s):
+                began = time.monotonic()
+                self._log.add(*sampler.read())
+                pause_s = max(sampler.period_s - (time.monotonic() - began), 0)
+            time.sleep(2 * self._interval_ns / 1e9)  # until the last kernel's sample is whole
             sampler.stop.run()
-            while self._read_batch(sampler):
-                pass
+            self._log.add(*sampler.read())
         except CountersError as error:
             self._failure = error
             sampler.stop.status()
-
-    def _read_batch(self, sampler: pm_sampling.PmSampler) -> int:
-        times_ns, values = sampler.read()
-        self._log.add(times_ns, values)
-        return len(times_ns)
 
     def close(self) -> None:
         held, self._held = self._held, None
@@ -101,12 +100,9 @@ class SampleCollector(Collector):
 
     def gather(self, recorded: Recorded, clocks: Clocks) -> None:
         found = self._log.whole()
-        if self._platform in clocks and len(found.times_ns):
-            times_ns = clocks[self._platform].to_host_ns(found.times_ns)
-            if abs(found.times_ns[0, 0] - recorded.start_ns) < abs(times_ns[0, 0] - recorded.start_ns):
-                times_ns = found.times_ns
-            inside = (times_ns[:, 1] > recorded.start_ns) & (times_ns[:, 0] < recorded.end_ns)
-            recorded.samples = dataclasses.replace(found, times_ns=times_ns[inside], values=found.values[inside])
+        times_ns = self._to_host_ns(found.times_ns)
+        inside = (times_ns[:, 1] > recorded.start_ns) & (times_ns[:, 0] < recorded.end_ns)
+        recorded.samples = dataclasses.replace(found, times_ns=times_ns[inside], values=found.values[inside])
         if self._log.width_ns > self._interval_ns:
             recorded.notes.append(
                 f"To bound their memory, samples were merged into steps of {self._log.width_ns / 1e3:,g} µs."
@@ -116,7 +112,7 @@ class SampleCollector(Collector):
         if missing_ns > max(on_ns // 50, 4 * self._interval_ns):
             recorded.notes.append(
                 f"{missing_ns / on_ns:.0%} of the time has no samples, since they came faster than they can be read. "
-                "Raise interval_us, or trace a shorter stretch."
+                "Raise interval_us to 100, or trace a shorter stretch."
             )
         if self._failure is not None:
             raise self._failure

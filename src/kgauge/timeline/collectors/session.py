@@ -43,6 +43,7 @@ class TraceSession:
             raise TraceError("A trace is already running in this process. Use kg.zone for a part of it.")
         self._platform, self._pid, self._zones = platform, os.getpid(), zones.ZoneLog()
         self._collectors: list[Collector] = []
+        self._activity: gpu_activity.ActivityCollector | None = None
         self._counters: CounterCollector | SampleCollector | None = None
         self._first_clocks: dict[Platform, ClockPoint | None] = {}
         self.recorded = Recorded(0, 0, platform.description)
@@ -59,7 +60,8 @@ class TraceSession:
 
     def _start_activity(self) -> None:
         try:
-            self._collectors.append(gpu_activity.ActivityCollector(self._platform, self._zones))
+            self._activity = gpu_activity.ActivityCollector(self._platform, self._zones)
+            self._collectors.append(self._activity)
         except (SetupError, CompileError, CuptiError) as error:
             if holder.holder_of("activity") is not None:
                 raise
@@ -69,9 +71,8 @@ class TraceSession:
         from kgauge.timeline.collectors.nvtx_ranges import NvtxCollector
         from kgauge.timeline.collectors.operators import OperatorCollector
 
-        on_gpu = any(isinstance(collector, gpu_activity.ActivityCollector) for collector in self._collectors)
         self._collectors.append(NvtxCollector())
-        self._collectors.append(OperatorCollector(self._platform, self._zones, watch_calls=on_gpu))
+        self._collectors.append(OperatorCollector(self._platform, self._zones, watch_calls=self._activity is not None))
 
     def begin(self) -> None:
         """The traced span starts here, after whatever takes long to start."""
@@ -83,7 +84,7 @@ class TraceSession:
 
         if self._counters is None:
             if metrics == "sampled":
-                self._counters = SampleCollector(self._platform, self._zones, interval_us)
+                self._counters = SampleCollector(self._platform, self._zones, interval_us, self._activity)
             else:
                 self._counters = CounterCollector(self._platform, self._zones, metrics, ranges)
             self._collectors.append(self._counters)

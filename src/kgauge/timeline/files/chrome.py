@@ -11,7 +11,7 @@ from kgauge.timeline.files.tracks import Drawing, Slice, Track, lane_name, lanes
 
 Event = dict[str, Any]
 RECORDING_KEY = "kgaugeRecording"
-_ROOT, _SMS, _CHUNK = 1, 2, 4096
+_ROOT, _CHUNK = 1, 4096
 
 
 def microseconds(ns: int) -> float:
@@ -37,34 +37,32 @@ def _slice_events(item: Slice, place: Event) -> Iterator[Event]:
 
 
 def _events(drawing: Drawing) -> Iterator[Event]:
-    """A process is the only kind of group, so the host and the streams share one, and the SMs another."""
-    numbers = itertools.count(_SMS + 1)
+    """A process is the only kind of group, and Perfetto opens one only if it is alone. So all tracks share one."""
+    numbers = itertools.count(_ROOT + 1)
 
     def facts(kind: str, name: str, place: Event) -> Iterator[Event]:
         order = place["tid" if kind == "thread" else "pid"]
         for fact, args in (("name", {"name": name}), ("sort_index", {"sort_index": order})):
             yield {"name": f"{kind}_{fact}", "ph": "M", "ts": 0, **place, "args": args}
 
-    def track_events(track: Track, pid: int) -> Iterator[Event]:
+    def track_events(track: Track) -> Iterator[Event]:
         places: list[Event] = []
         for lane, item in lanes(track):
             if lane == len(places):
-                places.append({"pid": pid, "tid": next(numbers)})
+                places.append({"pid": _ROOT, "tid": next(numbers)})
                 yield from facts("thread", lane_name(track, lane), places[lane])
             yield from _slice_events(item, places[lane])
 
     root = {"pid": _ROOT, "tid": _ROOT}
     yield from facts("process", str(drawing.about["device"]), root)
     for track in drawing.tracks:
-        yield from track_events(track, _ROOT)
+        yield from track_events(track)
     for plot in drawing.plots:
         for at_ns, value in plot.points:
             yield {"name": plot.name, "ph": "C", "ts": microseconds(at_ns), **root, "args": {plot.name: value}}
-    yield from track_events(Track("Notes", [Slice(0, 0, note, "mark") for note in drawing.notes]), _ROOT)
-    for number, track in enumerate(drawing.warps):
-        if not number:
-            yield from facts("process", "SMs", {"pid": _SMS, "tid": _SMS})
-        yield from track_events(track, _SMS)
+    yield from track_events(Track("Notes", [Slice(0, 0, note, "mark") for note in drawing.notes]))
+    for track in drawing.warps:
+        yield from track_events(track)
 
 
 def write(file: BinaryIO, drawing: Drawing, recording: bytes) -> None:
