@@ -103,6 +103,6 @@ def test_the_examples_edits_run_under_the_trace(tmp_path):
     done = run_kgauge("trace", "--ops", ROOT / "examples/train_qwen.py", "norm", "rope", "swiglu", cwd=tmp_path)
     assert done.returncode == 0, done.stderr[-3000:]
     t = kg.load_trace(tmp_path / "train_qwen.pftrace")
-    assert not {"aten::silu", "aten::rsqrt"} & set(t.by("op")) and any(
-        "swiglu" in r.text for r in t.by("line").values()
-    )
+    runs = {line.text: line.count for line in t.by("line").values()}
+    assert [text for text in runs if "torch.rsqrt(variance + self" in text or "self.act_fn(" in text] == []
+    assert any("swiglu(" in text and count >= 10 for text, count in runs.items())

@@ -149,7 +149,8 @@ def test_a_slow_loader_and_slow_python_are_gaps_at_their_lines(workers):
 LIBRARY = """#include <nvtx3/nvToolsExt.h>
 void run(void (*work)(void)) {
   nvtxDomainHandle_t domain = nvtxDomainCreateA("library");
-  nvtxEventAttributes_t range = {NVTX_VERSION, NVTX_EVENT_ATTRIB_STRUCT_SIZE, .messageType = NVTX_MESSAGE_TYPE_REGISTERED};
+  nvtxEventAttributes_t range = {NVTX_VERSION, NVTX_EVENT_ATTRIB_STRUCT_SIZE};
+  range.messageType = NVTX_MESSAGE_TYPE_REGISTERED;
   range.message.registered = nvtxDomainRegisterStringA(domain, "in a domain");
   nvtxRangeId_t id = nvtxRangeStartA("started");
   nvtxDomainRangePushEx(domain, &range), nvtxRangePushA("pushed");
@@ -188,7 +189,7 @@ with kg.trace(ops=True) as t:
         tl.store(x, 2 * tl.load(x))
     double[(1,)](torch.ones(3, 5))
 found = t.activity()
-print([(found["shapes"][at], int(found["line"][at])) for at, name in enumerate(found["name"]) if name == "triton::double"])
+print([(found["shapes"][at], int(found["line"][at])) for at in (found["name"] == "triton::double").nonzero()[0]])
 print(t.gaps()[0].cause, t.gaps()[0].line, hasattr(type(double).run, "__wrapped__"))
 """
 

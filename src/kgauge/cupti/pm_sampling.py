@@ -58,7 +58,7 @@ class PmSampler:
     def __init__(self, handle: int, schedule: PassSchedule, interval_ns: int) -> None:
         keeps_up = interval_ns >= SUSTAINED_INTERVAL_NS
         room = BATCH_SAMPLES if keeps_up else BURST_SAMPLES
-        # The time from one read to the next. It leaves room for the samples that come during a read, if that can be done.
+        # From one read to the next. Where reading keeps up, this leaves room for the samples that come during a read.
         self.period_s = room * (1 / 4 if keeps_up else 3 / 4) * interval_ns / 1e9
         own, names = {"pPmSamplingObject": handle}, {"numMetrics": len(schedule.metrics)}
         config = {"configSize": len(schedule.image), "pConfig": ctypes.addressof(schedule.image)}

@@ -15,7 +15,7 @@ from kgauge.timeline.trace import Trace
 MAX_CHANGES = 8
 
 
-class Change(NamedTuple):
+class TraceChange(NamedTuple):
     name: str
     code: str
     counts: tuple[int, int]  # before and after
@@ -29,7 +29,7 @@ class Change(NamedTuple):
 Entry = tuple[Hashable, str, str, int, float]  # what it is matched by; its name, code, count and time
 
 
-def _changes(old: Trace, new: Trace, entries_of: Callable[[Trace], Iterable[Entry]]) -> list[Change]:
+def _changes(old: Trace, new: Trace, entries_of: Callable[[Trace], Iterable[Entry]]) -> list[TraceChange]:
     names: dict[Hashable, tuple[str, str]] = {}
     counts, times = defaultdict[Hashable, list[int]](lambda: [0, 0]), defaultdict[Hashable, list[float]](lambda: [0, 0])
     for side, trace in enumerate((old, new)):
@@ -37,7 +37,9 @@ def _changes(old: Trace, new: Trace, entries_of: Callable[[Trace], Iterable[Entr
             names[key] = name, code
             counts[key][side] += count
             times[key][side] += us
-    found = (Change(*names[key], (counts[key][0], counts[key][1]), (times[key][0], times[key][1])) for key in names)
+    found = (
+        TraceChange(*names[key], (counts[key][0], counts[key][1]), (times[key][0], times[key][1])) for key in names
+    )
     return sorted((change for change in found if change.added_us), key=lambda change: -abs(change.added_us))
 
 
@@ -46,10 +48,10 @@ def _same_line(file: str, line: int, text: str) -> Hashable:
     return text or (file.rpartition("/")[2], line)
 
 
-def changes(old: Trace, new: Trace) -> dict[str, list[Change]]:
+def changes(old: Trace, new: Trace) -> dict[str, list[TraceChange]]:
     """By operator and line, or by kernel if a trace has no operators; and of the idle time, by cause."""
 
-    def by(key: str, describe: Callable[[GpuTime], tuple[Hashable, str, str]]) -> list[Change]:
+    def by(key: str, describe: Callable[[GpuTime], tuple[Hashable, str, str]]) -> list[TraceChange]:
         return _changes(old, new, lambda t: ((*describe(row), row.count, row.total_us) for row in t.by(key).values()))
 
     def idle(trace: Trace) -> Iterable[Entry]:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from kgauge.cupti.kernel_names import short_names
 from kgauge.explain.charts import _chart, _text
-from kgauge.explain.report.changes import MAX_CHANGES, Change
+from kgauge.explain.report.changes import MAX_CHANGES, TraceChange
 from kgauge.explain.report.findings import steady_us
 from kgauge.explain.report.ranks import waiting_us
 from kgauge.timeline.analysis import gaps, sampled
@@ -84,7 +84,7 @@ def largest(rows: Breakdown) -> Figure:
 
 
 @_chart
-def changed(key: str, changes: Sequence[Change]) -> Figure | None:
+def changed(key: str, changes: Sequence[TraceChange]) -> Figure | None:
     shown = changes[:MAX_CHANGES]
     colours = [_WORSE if change.added_us > 0 else _BUSY for change in shown]
     names, times = [change.name for change in shown], [change.added_us for change in shown]

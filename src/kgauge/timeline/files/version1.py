@@ -61,6 +61,8 @@ def from_perfetto(about: dict[str, Any], packets: Iterable[Any]) -> Recorded:
     plots: Plots = defaultdict(list)
     for packet in packets:
         event, at_ns = packet.track_event, packet.timestamp
+        if bytes in (type(event.name), type(packet.track_descriptor.name)):  # protobuf's answer to bad UTF-8
+            raise ValueError("a name is not text")
         if packet.HasField("track_descriptor"):
             track = packet.track_descriptor
             names[track.uuid], parents[track.uuid] = track.name, track.parent_uuid
