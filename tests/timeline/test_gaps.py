@@ -83,6 +83,7 @@ def test_a_planted_fault_is_the_first_finding_at_its_line(name, cause):
     t = kg.load_trace(FIXTURES / f"h100_{name}.pftrace")
     first = findings(t)[0]
     assert (first.code, first.line, first.text.endswith(cause)) == (cause, LINES[cause], True)
+    assert 3 <= first.count <= 8  # it is planted four times, and a memset may cut one gap in two
     assert (f"Mostly inside planted.py:{LINES['reading']}." in first.details) == (name == "loader")
     assert sum(gap.total_us for gap in t.gaps()) + t.summary().busy_us == pytest.approx(t.summary().wall_us)
 

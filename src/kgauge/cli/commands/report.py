@@ -35,9 +35,8 @@ def command(
             raise InputError(f"{path} {cause}. Give one trace for each rank, or compare two runs with --against.")
         traces[rank or 0], titles[rank or 0] = trace, path.name
     report = make_report(traces, titles, None if against is None else load_trace(against), fuse=fuse)
-    show(report._parts())
     if output is not None:
         from kgauge.explain.report.page import render_report
 
         write_output(output, render_report(report).encode(errors="replace"))
-        print(f"Wrote {output}")
+    show([*report._parts(), *[f"Wrote {output}"] * (output is not None)])

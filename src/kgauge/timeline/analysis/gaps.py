@@ -244,15 +244,16 @@ def pieces(of: Attribution, device: int) -> Pieces:
     # A kernel may be compiled for new shapes under an old name. That is warm-up early on, and a fault later.
     once = np.where((cause == COMPILATION) & outside_loop.any(), 2 * following < len(work), once)
     found_pieces = Pieces(starts, ends, cause, site, once | (cause == IMPORT), stretch)
-    return _charged_to_waits(found_pieces, host, threads, silence_ns, union(rows["start_ns"], rows["end_ns"]))
+    return _charged_to_waits(found_pieces, host, threads, silence_ns, rows, busy_starts)
 
 
 def _charged_to_waits(
-    idle: Pieces, host: _Host, threads: Indices, silence_ns: Indices, working: tuple[Indices, Indices]
+    idle: Pieces, host: _Host, threads: Indices, silence_ns: Indices, work: NDArray[Any], busy_starts: Indices
 ) -> Pieces:
     """A host that had not waited would be ahead by that long. Up to that much of its later delay is the wait's."""
     waits = np.flatnonzero(np.isin(host.call_cause, (WAIT, PAGEABLE)))
     starts, ends = host.calls["start_ns"][waits], host.calls["end_ns"][waits]
+    working = union(work["start_ns"], work["end_ns"])
     lead_ns = covered_until(*working, ends) - covered_until(*working, starts)
     last_wait = latest(host.of.owner(host.calls["thread"][waits]), ends, threads, idle.start_ns)
     movable = np.flatnonzero(np.isin(idle.cause, (LAUNCH, PYTHON)) & (last_wait >= 0))
@@ -281,7 +282,7 @@ def _charged_to_waits(
         host.call_cause[to],
         host.call_site[to],
         idle.once[moved],
-        idle.stretch[moved],
+        np.searchsorted(busy_starts, host.calls["end_ns"][to], "right"),  # so that a wait counts once
     )
     rest = (column[split_ns < idle.end_ns] for column in idle._replace(start_ns=split_ns))
     return Pieces._make(np.concatenate(both) for both in zip(charged, rest, strict=True))

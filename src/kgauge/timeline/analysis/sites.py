@@ -35,6 +35,8 @@ def is_programs(file: str) -> bool:
 
 
 def with_frame(outer: Site, place: Place) -> Site:
+    if place.file.startswith(_OWN_FOLDER + "cli/"):
+        return Site()  # the frames that led to the command are not the script's
     own, doing = _kind_of(place.file, place.function)
     if place.function == "<module>" and own and not _INSTALLED.match(place.file) and outer.doing == "import":
         outer = outer._replace(doing="", entry=Place())  # a program may do all its work as it is imported

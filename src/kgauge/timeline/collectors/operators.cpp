@@ -11,6 +11,7 @@
 #include <mutex>
 #include <string>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 namespace {
@@ -182,7 +183,7 @@ void on_end(const at::RecordFunction& function, at::ObserverContext* context) {
 }
 
 // A data loader's workers are forked, with this observer in them.
-[[maybe_unused]] const int at_fork = pthread_atfork(nullptr, nullptr, [] { recording = false; });
+[[maybe_unused]] const int at_fork = pthread_atfork(nullptr, nullptr, [] { recording = false, new (&lock) std::mutex; });
 
 }  // namespace
 
@@ -190,6 +191,7 @@ extern "C" void kg_start(void* here, void* enter, void* leave, uint64_t most_row
   stack_here = reinterpret_cast<decltype(stack_here)>(here);
   stack_enter = reinterpret_cast<decltype(stack_enter)>(enter);
   stack_leave = reinterpret_cast<decltype(stack_leave)>(leave);
+  if (handle) at::removeCallback(handle);  // the parent's, in a child that was forked during a trace
   max_rows = most_rows;
   trace++;
   recording = true;
@@ -200,7 +202,7 @@ extern "C" void kg_start(void* here, void* enter, void* leave, uint64_t most_row
 
 // `found` gets the address and the bytes of the rows, the storages and the texts, which last until kg_clear.
 extern "C" uint64_t kg_stop(uint64_t found[6]) {
-  at::removeCallback(handle);
+  at::removeCallback(std::exchange(handle, 0));
   std::lock_guard guard(lock);
   recording = false;
   auto give = [&](const auto& items) { *found++ = reinterpret_cast<uintptr_t>(items.data()), *found++ = items.size() * sizeof items[0]; };

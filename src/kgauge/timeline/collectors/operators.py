@@ -70,6 +70,7 @@ class OperatorCollector(Collector):
             return
         code = torch_tracing.module_call()
         stacks.kg_set_module_call(code and ctypes.py_object(code))
+        observer.kg_clear()
         observer.kg_start(stacks.kg_here, stacks.kg_enter, stacks.kg_leave, ctypes.c_uint64(MAX_OPERATORS))
         self._observing = True
 

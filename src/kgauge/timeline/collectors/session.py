@@ -103,7 +103,7 @@ class TraceSession:
             with contextlib.ExitStack() as closing:  # the last one first, and also after Ctrl-C
                 for collector in self._collectors:
                     closing.callback(self._try, collector.close)
-                recorded.end_ns = time.monotonic_ns()
+                recorded.end_ns = left_ns = time.monotonic_ns()
                 for collector in self._collectors:
                     collector.stop(recorded)
                 if self._first_clocks:
@@ -117,8 +117,11 @@ class TraceSession:
                 self._try(collector.gather, recorded, clocks)
             for found in recorded.activity.values():
                 recorded.notes += losses.activity_notes(found)
-            if self.failure is None and "cuda" in recorded.activity and gpu_activity.is_alone(recorded):
-                activity.detach()
+            if "cuda" in recorded.activity:
+                # The span ends with the program's last work, and not with the wait for it.
+                recorded.end_ns = int(recorded.activity["cuda"]["end_ns"].max(initial=left_ns))
+                if self.failure is None and gpu_activity.is_alone(recorded):
+                    activity.detach()
 
     def _fit_clocks(self) -> dict[Platform, ClockMap]:
         last = {gpu: read_clocks(gpu) for gpu in self._first_clocks}
