@@ -146,6 +146,12 @@ print(x[0].item(), any(event.device_type.name == "CUDA" for event in profile.eve
 """
 
 
+def test_counters_work_after_cupti_is_detached():
+    code = "import torch, kgauge as kg\nx = torch.ones(9, device='cuda')\nwith kg.trace(): x.neg_()\n"
+    done = run_python("-c", code + "print(len(kg.count(x.neg_)))", timeout=100)
+    assert done.stdout == "1\n", done.stderr
+
+
 def test_graphs_timers_and_torch_profiler_work_after_cupti_is_detached():
     done = run_python("-c", AGAIN, timeout=100)
     assert done.stdout.splitlines() == ["2 True"] * 3 + ["9.0 True"], done.stderr

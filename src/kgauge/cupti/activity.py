@@ -27,7 +27,7 @@ _WANTED_CALLS = re.compile(
     r"|Malloc(Host)?$|Free(Host)?$|HostAlloc$|Mem(Alloc|Free|HostAlloc)$)"
 )
 
-_detached = _kept = False
+_kept = False
 
 
 @functools.cache
@@ -112,31 +112,24 @@ def record(who: str, *, transfers: bool = False, calls: bool = False) -> Iterato
         recording.activity = recording.take()
 
 
-def detach() -> bool:
+def detach() -> None:
     """Take CUPTI out of the process, where it slows every launch even when idle, unless another client may need it.
 
     The GPUs must have finished, and no other thread may be inside a CUDA call.
     """
-    global _detached
     cupti, subscriber = library.load(), ctypes.c_void_p()
     if _kept or holder.holder_of("activity") or holder.holder_of("profiler") or library.version() < _DETACHES_SAFELY:
-        return False
+        return
     # Nsight, Proton and torch.profiler all hold the subscription, the last one from its first use on.
-    if cupti.cuptiSubscribe(ctypes.byref(subscriber), callbacks().kg_ignore, None):
-        return False
-    cupti.cuptiUnsubscribe(subscriber)
-    _detached = not cupti.cuptiFinalize()
-    return _detached
+    if not cupti.cuptiSubscribe(ctypes.byref(subscriber), callbacks().kg_ignore, None):
+        cupti.cuptiUnsubscribe(subscriber)
+        cupti.cuptiFinalize()
 
 
 def keep_attached() -> None:
-    """For the profiler's functions, which do not attach CUPTI by themselves, and whose objects would not outlive it."""
-    global _detached, _kept
+    """For the profiler's functions, whose objects may not outlive a detachment."""
+    global _kept
     _kept = True
-    if _detached and holder.holder_of("activity") is None:
-        with record("kgauge"):
-            pass
-    _detached = False
 
 
 def _enable(cupti: ctypes.CDLL, kind: int, undo: contextlib.ExitStack) -> None:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from kgauge.cupti import holder, library
 from kgauge.cupti import profiler_calls as calls
 from kgauge.cupti.profiler_host import PassSchedule
-from kgauge.cupti.range_profiler import chip_of
+from kgauge.cupti.range_profiler import chip_of, initialize
 from kgauge.errors import CountersError, CuptiError
 from kgauge.runtime.cuda.platform import CudaPlatform
 
@@ -99,7 +99,7 @@ def enabled(who: str, platform: CudaPlatform, metrics: Sequence[str], interval_n
         except CuptiError as error:
             raise CountersError(str(error)) from None
         with platform.context.active():
-            calls.Initialize().run()
+            initialize()
             schedule = _schedule(platform.device, tuple(metrics))
             handle = calls.PmEnable(deviceIndex=platform.device).run().pPmSamplingObject
             undo.callback(calls.PmDisable(pPmSamplingObject=handle).status)

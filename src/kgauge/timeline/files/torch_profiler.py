@@ -77,7 +77,7 @@ def read(events: msgspec.Raw, devices: Sequence[dict[str, Any]], rank: Any) -> R
     if not known:
         raise ValueError("it has none of the events that kgauge or torch.profiler writes")
     found, on_gpu = _activity(by_category), any(by_category[name] for name in _KINDS)
-    ran_on = str(devices[0].get("name", "a GPU") if devices else "a GPU") if on_gpu else "sim (a CPU; not a GPU time)"
+    ran_on = str((devices and devices[0].get("name")) or "a GPU") if on_gpu else "sim (a CPU; not a GPU time)"
     recorded = Recorded(min(span[1] for span in known), max(span[2] for span in known), ran_on, thread_names=threads)
     recorded.ranges = Spans.of(Span(event.name, *event.span) for event in by_category["user_annotation"])
     recorded.rank = rank if isinstance(rank, int) else None
