@@ -22,7 +22,7 @@ def test_the_first_finding_has_its_cost_line_and_cure_in_the_text_and_on_the_pag
 
 
 @pytest.mark.parametrize(
-    "name", ["h100_sampled.json", "h100_v1.pftrace", "h100_torch_profiler.json.gz", "trace_v1.json"]
+    "name", ["h100_sampled.json", "h100_v1.pftrace", "h100_torch_profiler.json.gz", "scopes_v1.json"]
 )
 def test_every_kind_of_trace_gets_a_page(cli, tmp_path, name):
     done = cli("report", FIXTURES / name, "--against", FIXTURES / "h100_clean.pftrace", "-o", "page.html")

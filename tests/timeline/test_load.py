@@ -73,14 +73,20 @@ def test_json_that_another_program_has_saved_again(tmp_path, change):
 @each_format
 def test_version_1_gives_the_summary_that_its_release_gave(suffix):
     t, then = (
-        kg.load_trace(FIXTURES / f"trace_v1{suffix}"),
-        json.loads((FIXTURES / "trace_v1_summary.json").read_text()),
+        kg.load_trace(FIXTURES / f"scopes_v1{suffix}"),
+        json.loads((FIXTURES / "scopes_v1_summary.json").read_text()),
     )
     rows = {name: [row.kind, row.count, pytest.approx(row.total_us, abs=0.03)] for name, row in t.summary().items()}
     assert rows == then["rows"]
     inside = t.summary().kernels["k"]
     assert (inside.launches, inside.shares["worker"]) == (2, pytest.approx(then["shares"], abs=0.02))
     assert sorted(t.scopes()["depth"].tolist()) == then["depths"]
+
+
+@each_format
+def test_version_1_with_only_zones(suffix):
+    rows = kg.load_trace(FIXTURES / f"trace_v1{suffix}").summary()
+    assert {name: row.total_us for name, row in rows.items()} == pytest.approx({"step": 14.087, "inner": 1.774})
 
 
 @each_format
@@ -126,7 +132,7 @@ def test_torch_profilers_trace_of_a_cpu_is_labelled_so(tmp_path, with_stack):
 
 
 @pytest.mark.parametrize(
-    "name", ["h100_item.pftrace", "h100_sampled.json", "h100_v1.json", "h100_v1.pftrace", "trace_v1.pftrace"]
+    "name", ["h100_item.pftrace", "h100_sampled.json", "h100_v1.json", "h100_v1.pftrace", "scopes_v1.pftrace"]
 )
 def test_damage_is_a_clear_error_or_harmless(tmp_path, name):
     whole, rng, path = (FIXTURES / name).read_bytes(), random.Random(0), tmp_path / "damaged"
