@@ -102,6 +102,11 @@ def test_a_chosen_layout_is_bounded_and_spans_the_grid(blocks, warps, max_bytes)
     assert layout.block_slots * layout.block_stride >= blocks
 
 
+@pytest.mark.parametrize("blocks", [132, 1001, 14_336, 50_000, 10**7])
+def test_a_chosen_layouts_segments_are_whole_sectors(blocks):
+    assert choose_layout(blocks, 4, ScopeOptions()).segment_bytes % 32 == 0
+
+
 def test_an_sm_is_busy_while_it_has_any_warp():
     sm, entry, leave = np.array([[5, 0, 10], [5, 5, 20], [5, 6, 7], [5, 30, 35], [9, 2, 4]]).T
     assert busy_ns_by_sm(sm, entry + 10**15, leave + 10**15).tolist() == [25, 2]

@@ -73,7 +73,9 @@ def choose_layout(blocks: int, warps: int, options: ScopeOptions) -> BufferLayou
         return BufferLayout(options.realtime, capacity, -(-blocks // stride), stride, mask)
 
     def records_within(nbytes: int) -> int:
-        return ((nbytes - BUFFER_HEADER_BYTES) // max(layout(0).segments, 1) - SEGMENT_HEADER_BYTES) // 8
+        records = ((nbytes - BUFFER_HEADER_BYTES) // max(layout(0).segments, 1) - SEGMENT_HEADER_BYTES) // 8
+        # Each segment then starts on a 32-byte sector. L2 must fetch from DRAM a sector that is written only in part.
+        return records - records % 4
 
     if options.records_per_warp is None:
         most = min(_MOST_BYTES, options.max_bytes)
