@@ -88,6 +88,11 @@ def test_a_planted_fault_is_the_first_finding_at_its_line(name, cause):
     assert sum(gap.total_us for gap in t.gaps()) + t.summary().busy_us == pytest.approx(t.summary().wall_us)
 
 
+def test_no_other_line_is_blamed_for_the_data_loader():
+    gaps = kg.load_trace(FIXTURES / "h100_loader.pftrace").gaps()
+    assert [gap.line for gap in gaps if gap.cause == "data loading"] == [LINES["data loading"]]
+
+
 def test_without_a_fault_there_is_no_such_finding_and_the_backward_thread_is_placed():
     t = kg.load_trace(FIXTURES / "h100_clean.pftrace")
     assert {finding.code for finding in findings(t)} <= {"launch", "latency"} and t.summary().busy_share > 0.9

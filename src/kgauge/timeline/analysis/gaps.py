@@ -154,6 +154,16 @@ def _paid_once(of: Attribution, work: Indices, computes: NDArray[np.bool_]) -> N
     return once
 
 
+def _with_loaders_line(
+    site: Indices, seen: NDArray[np.bool_], batch: Indices, threads: Indices, times: Indices
+) -> Indices:
+    """While a batch loads, a moment whose stack was not `seen` has the loader's line, and not the next operator's."""
+    known = np.flatnonzero(seen)
+    before, after = (pick(known, find(threads[known], times[known], threads, times), -1) for find in (latest, earliest))
+    nearest = np.where(pick(batch, after, -1) == batch, after, before)
+    return np.where((batch >= 0) & ~seen, pick(site, nearest), site)
+
+
 class _Host:
     """What the launching threads did. A backward thread counts as its caller."""
 
@@ -202,7 +212,9 @@ class _Host:
         cause, site = np.where(call >= 0, in_call, cause), np.where(call >= 0, pick(self.call_site, call), site)
         doing = np.array([CAUSES.index(s.doing) if s.doing else -1 for s in of.operators.sites])[site]
         cause = np.where(doing >= 0, doing, cause)
-        cause[self.around(self.ranges(r"enumerate\(DataLoader\)"), threads, times) >= 0] = LOADING
+        batch = self.around(self.ranges(r"enumerate\(DataLoader\)"), threads, times)
+        site = _with_loaders_line(site, doing == LOADING, batch, threads, times)
+        cause[batch >= 0] = LOADING
         tracing = self.around(self.own, threads, times) >= 0
         return np.where(tracing, TRACING, cause), site * ~tracing, (ended - began) * silent
 
