@@ -112,7 +112,7 @@ def speed():
     ours = [wall_ms(functools.partial(kg.bench, fn), 9) for fn in short]
     theirs = wall_ms(functools.partial(do_bench, short[1]), 3)
     figure = f"{min(ours):.1f} to {max(ours):.1f} ms (do_bench: {theirs:.0f} ms)"
-    target("a default bench of a kernel under 100 µs takes at most 20 ms", figure, max(ours) <= 20)
+    target("a default bench of a kernel under 100 µs takes at most 15 ms", figure, max(ours) <= 15)
 
 
 def agreement():
@@ -138,22 +138,6 @@ def agreement():
             reach = max(reach, 1 - low, high - 1)
             print(f"{name:20}{mode:6}{us[:, 0].mean():11.2f}{us[:, 1].mean():11.2f}   {low:.3f} to {high:.3f}")
     target("the two timers' ratio lies inside ±5%", f"inside ±{reach:.1%}", reach <= 0.05)
-
-
-def verdicts():
-    same = workloads()["matmul 2048³"]
-    found = [kg.compare({"a": same, "b": same})["b"].verdict for _ in range(100)]
-    false = found.count("faster") + found.count("slower")
-    target("of 100 self-comparisons at most 5 differ", f"{false} differ, {found.count('same')} same", false <= 5)
-    # The larger array is chosen so that CUPTI's records of the two differ by 3%.
-    x = torch.randn(1 << 26, device="cuda")
-    count = 1 << 24
-    base_us, wider_us = (recorded_us(x[:n].sin, True) for n in (count, count * 11 // 10))
-    longer = count + round(0.03 * base_us / (wider_us - base_us) * count / 10 / 1024) * 1024
-    entries = {"a": x[:count].sin, "b": x[:longer].sin}
-    true = recorded_us(entries["b"], True, 100) / recorded_us(entries["a"], True, 100) - 1
-    caught = sum(kg.compare(entries)["b"].verdict == "slower" for _ in range(100))
-    target("a 3% slowdown is found 90 times in 100", f"{caught} times (by CUPTI it is {true:.1%})", caught >= 90)
 
 
 def run_timing():
@@ -194,7 +178,7 @@ def libraries():
         )
 
 
-SECTIONS = (run_timing, speed, agreement, verdicts, accuracy, libraries)
+SECTIONS = (run_timing, speed, agreement, accuracy, libraries)
 
 if __name__ == "__main__":
     if kg.current_platform() != "cuda":

@@ -1,6 +1,7 @@
 """kg.autotune beside triton.autotune, on a 48-config matmul at five shapes; and what a stored hit costs.
 
-Each tuner starts with an empty compile cache and an empty store. `--no-peer` leaves triton.autotune out.
+Each tuner starts with an empty compile cache and an empty store. `--no-peer` leaves triton.autotune out, and
+`--compiled` the comparison from a cold cache. Arguments such as 512x512x512 pick shapes.
 """
 
 import functools
@@ -69,14 +70,16 @@ def matmul(scratch, with_peer):
 
     triton.runtime.driver.active.get_current_target()  # Triton builds its driver module once; neither tuner pays
     ours, ours_cold_s = cold("kgauge", kg.autotune)
-    if with_peer:
+    if with_peer and "--compiled" in sys.argv:
+        peer = triton.autotune(CONFIGS, key=["M", "N", "K"])(ours.fn)
+    elif with_peer:
         peer, peer_cold_s = cold("triton", triton.autotune)
         figure = f"{ours_cold_s:.1f} s against {peer_cold_s:.1f} s, {peer_cold_s / ours_cold_s:.1f}×"
         target(f"3× from a cold cache, {len(os.sched_getaffinity(0))} cores", figure, peer_cold_s >= 3 * ours_cold_s)
         peer.cache.clear()
     else:
         print(f"cold: {ours_cold_s:.1f} s")
-    for shape in reversed(SHAPES):
+    for shape in [shape for shape in SHAPES if "x".join(map(str, shape)) in sys.argv] or reversed(SHAPES):
         args, picks, times_s = arguments(*shape), [], []
         for repeat in range(3):
             for timer in TIMERS:
@@ -93,7 +96,7 @@ def matmul(scratch, with_peer):
         if with_peer:
             peer_s = seconds(functools.partial(peer[grid], *args))
             figure = f"{spread} against {peer_s:.1f} s, {peer_s / ours_s:.0f}×"
-            target(f"{label}: 15× once compiled", figure, peer_s >= 15 * ours_s)
+            target(f"{label}: 20× once compiled", figure, peer_s >= 20 * ours_s)
             print(f"      triton.autotune's pick is {truth_us[peer.best_config] / best_us - 1:.1%} over the best")
         else:
             print(f"{label}: {spread}")

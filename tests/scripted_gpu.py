@@ -37,6 +37,8 @@ class ScriptedGpu(SimPlatform):
         CLOCK.install()
         self.mappable, self.events_run_backwards = True, False
         self.drain_us = 0  # how long the queue waits for the stores of a stamp, or of "work"
+        self.graph_luck_us = lambda: 0  # what an executable graph adds to each of its launches
+        self.write_back_us, self._dirty = 0, False  # what work adds to the next pass that evicts L2
         self.log, self.timeouts = [], 0
         self._queue, self._captured, self._events = collections.deque(), None, []
         self._free_ns, self._cold = 0, False
@@ -80,11 +82,16 @@ class ScriptedGpu(SimPlatform):
         finally:
             self._captured = None
 
-        def launch(stream):
-            now = self._now()
-            self._queue.extend((name, words, now) for name, words in [("graph", (len(nodes) > 1,)), *nodes])
+        def instantiate(stream):
+            first = "graph", (GRAPH_US + CHAIN_US * (len(nodes) > 1) + self.graph_luck_us(),)
 
-        return SimpleNamespace(launch=launch)
+            def launch(stream):
+                now = self._now()
+                self._queue.extend((name, words, now) for name, words in [first, *nodes])
+
+            return SimpleNamespace(launch=launch, instantiate=instantiate)
+
+        return instantiate(0)
 
     @contextlib.contextmanager
     def record(self, who, **kinds):
@@ -130,15 +137,16 @@ class ScriptedGpu(SimPlatform):
             elif name == "event":
                 words[0].ns, length = start, 1e3 * EVENT_US
             elif name == "graph":
-                length = 1e3 * (GRAPH_US + CHAIN_US * words[0])
+                length = 1e3 * words[0]
             elif name in ("kg_timer_stamp", "kg_timer_step"):
                 word(words[0]).value = start if name == "kg_timer_stamp" else 32
             elif name == "kg_timer_flush_read":
-                self._cold = True
+                length, self._cold, self._dirty = length + 1e3 * self.write_back_us * self._dirty, True, False
             elif name in ("kg_timer_delay", "kg_spin"):
                 length += words[0]
             elif not name.startswith("kg_timer_"):
                 length, self._cold = length + words[0] + 1e3 * COLD_US * self._cold, False
+                self._dirty = True
             self._queue.popleft()
             self._free_ns, self._previous = start + round(length), name
             if name not in ("event", "graph"):

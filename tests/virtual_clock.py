@@ -35,6 +35,9 @@ class VirtualClock:
         self.now_ns += _READ_NS
         return self.now_ns
 
+    def sleep(self, seconds):
+        self.now_ns += round(1e9 * seconds)
+
     def monotonic(self):
         return self.monotonic_ns() / 1e9
 

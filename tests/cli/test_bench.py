@@ -51,7 +51,7 @@ def test_ratios_their_geometric_mean_and_the_worst_row(cli, write, scripted, mon
             return kg.Case({"old": lambda: gpu.run(99.1), "new": lambda: gpu.run(us - 0.9)}, nbytes=1e8, flops=1e9)
     """)
     out = cli("bench", file, "--cache", "warm", "--max-time", "5").out
-    assert re.search(r"25 +new +25.00 +24.98 to 25.02 +4,000.0 GB/s \(119%\) +40.0 TFLOP/s +4.00× +faster", out)
+    assert re.search(r"25 +new +25.00 +24.98 to 25.02 +4,000.0 GB/s \(119% of peak\) +40.0 TFLOP/s +4.00× +faster", out)
     assert "new: geometric mean 2.00× over 3 rows, worst 0.25× at us=400" in out
     assert "above_peak: The bandwidth" in out
 
@@ -220,3 +220,31 @@ def test_the_examples_run(tmp_path, monkeypatch):
     assert timed.returncode == 0 and "wrong" in timed.stdout, timed.stderr
     gated = run_python(ROOT / "examples/gate_a_pull_request.py", cwd=tmp_path)
     assert gated.returncode == 0 and "regressed" in gated.stdout, gated.stderr
+
+
+def test_partials_and_decorated_benchmarks_are_run(cli, write):
+    text = """
+        import functools
+
+        @kg.axes(size=[1, 2], kind=["a", "b"])
+        def template(size, kind):
+            return int
+
+        class Wrapper:
+            def __init__(self, function):
+                self.__wrapped__ = function
+
+            def __call__(self, **parameters):
+                return self.__wrapped__(**parameters)
+
+        bench_partial = functools.partial(template, kind="c")
+        bench_cached = functools.cache(lambda: int)
+        bench_wrapped = Wrapper(template)
+        bench_sizes = [1, 2]
+    """
+    done = cli("bench", write(text), "--max-time", 0, "--json", "-")
+    rows = [(row["benchmark"], *row["parameters"].values()) for row in json.loads(done.out)["rows"]]
+    assert done.status == 0
+    assert rows == [("partial", 1), ("partial", 2), ("cached",), *(("wrapped", n, k) for n in (1, 2) for k in "ab")]
+    done = cli("bench", write("bench_case = kg.Case(int)"))
+    assert done.status == 2 and "Make it a function" in done.err

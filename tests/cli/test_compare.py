@@ -152,3 +152,29 @@ def test_a_threshold_must_be_a_percentage(compare, text):
 def test_a_missing_file(cli):
     done = cli("compare", "absent.json", SAMPLE)
     assert done.status == 2 and "Cannot read absent.json" in done.err
+
+
+@pytest.mark.parametrize("new_us", [50, 100, 200])
+@pytest.mark.parametrize(
+    ("change", "note"),
+    [
+        ({"mode": "graph"}, "the mode was loop, and is graph"),
+        ({"cache": "rotate"}, "the cache was"),
+        ({"timer": "cupti"}, "the timer was"),
+        ({"warnings": [{"code": "no_gpu_work", "message": ""}]}, "the new row did no work"),
+    ],
+)
+def test_rows_that_were_measured_differently_get_no_verdict(compare, change, note, new_us):
+    old, new = results(("a", [100])), results(("a", [new_us]))
+    for document, fields in ((old, {}), (new, change)):
+        document["rows"][0]["runs"][0] |= {"mode": "loop", "timer": "cuda_event", **fields}
+    done = compare(old, new)
+    assert done.status == 0 and done.out.splitlines()[-1].endswith(": 1 unclear.") and note in done.out
+
+
+def test_a_row_whose_calls_have_turned_uneven_is_not_ok(compare):
+    old, new = results(("a", [100])), results(("a", [100]))
+    uneven = {"samples_us": [100, 100, 100, 100, 2000] * 8, "warnings": [{"code": "uneven", "message": ""}]}
+    new["rows"][0]["runs"][0] |= uneven
+    assert "the mean is 480.00 µs" in compare(old, new).out
+    assert compare(new, new).out.splitlines()[-1].endswith(": 1 ok.")

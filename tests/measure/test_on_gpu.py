@@ -1,7 +1,9 @@
 """Timers on a real card. The limits are loose: benchmarks/timers.py holds the targets."""
 
+import concurrent.futures
 import functools
 import itertools
+import threading
 import time
 
 import pytest
@@ -12,7 +14,7 @@ from kgauge.measure.self_test import try_timers
 from kgauge.measure.timers.clock_sync import ClockMap, read_clocks
 from kgauge.measure.timers.gate import DelayGate
 from kgauge.measure.timers.kernels import kernels_on
-from kgauge.runtime.arrays.libraries import current_stream
+from kgauge.runtime.arrays.libraries import current_stream, view_of
 from kgauge.runtime.selection import default_platform
 
 pytestmark = pytest.mark.gpu
@@ -206,3 +208,107 @@ def test_before_during_and_after_torch_profiler():
     assert any("kg_spin" in event.name for event in profile.events())
     for timer in ("cupti", "cuda_event"):
         assert kg.bench(spin, (20,), timer=timer).median_us == about(20)
+
+
+def test_more_launches_are_not_faster():
+    x = torch.zeros(64, device="cuda")
+    c = kg.compare({str(n): lambda n=n: [x.add_(0) for _ in range(n)] for n in (500, 520)})
+    assert {entry.measurement.mode for entry in c.values()} == {"graph"}
+    assert 0.85 < c["520"].speedup < 1.01
+
+
+@pytest.mark.parametrize("name", ["torch", "cupy"])
+def test_graphs_of_one_comparison_allocate_at_the_same_addresses(name):
+    xp, addresses = pytest.importorskip(name), {}
+    x = xp.ones(1 << 20, **({"device": "cuda"} if name == "torch" else {}))
+
+    def entry(key, x):
+        out = xp.sin(x)
+        addresses[key] = view_of(out).pointer  # the last call is the one that was captured
+        return out
+
+    c = kg.compare({key: functools.partial(entry, key) for key in "abc"}, (x,), mode="graph", max_time_s=0)
+    assert len(set(addresses.values())) == 1 and c["c"].median_us > 2
+
+
+def unjoined(side):
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        spin(1)
+
+
+def waits_in_a_capture(side):
+    spin(1)
+    if torch.cuda.is_current_stream_capturing():
+        torch.cuda.current_stream().synchronize()
+
+
+@pytest.mark.parametrize("uncapturable", [unjoined, waits_in_a_capture])
+def test_a_failed_capture_leaves_torch_working(uncapturable):
+    torch.manual_seed(0)
+    expected = torch.randn(8, device="cuda")
+    torch.manual_seed(0)
+    with pytest.raises(kg.MeasureError, match="Cannot capture"):
+        kg.bench(uncapturable, (torch.cuda.Stream(),), mode="graph")
+    assert kg.bench(lambda: torch.randn(8, device="cuda"), mode="graph").mode == "graph"
+    assert torch.equal(torch.randn(8, device="cuda"), expected)
+    torch.cuda.empty_cache()
+
+
+def test_cupys_random_numbers_are_left_as_they_were():
+    cupy, found = pytest.importorskip("cupy"), []
+    for timed in (False, True):
+        cupy.random.seed(1)
+        if timed:
+            kg.bench(cupy.random.rand, (8,), max_time_s=0)
+        found.append(cupy.random.rand(4).tolist())
+    assert found[0] == found[1]
+
+
+@pytest.mark.parametrize("synchronises", [False, True])
+def test_uneven_work_has_its_mean(synchronises):
+    calls = itertools.count()
+
+    def every_fifth_call_is_long():
+        spin(2000 if (long := next(calls) % 5 == 4) else 10)
+        if long and synchronises:
+            torch.cuda.synchronize()
+
+    m = kg.bench(every_fifth_call_is_long)
+    assert "uneven" in codes(m) and 250 < m.mean_us < 600
+
+
+def test_another_threads_work_is_noticed():
+    done = threading.Event()
+
+    def intrude():
+        while not done.wait(2e-4):
+            spin(100)
+
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        pool.submit(int).result()
+        assert "other_thread" not in codes(kg.bench(spin, (100,)))
+        pool.submit(intrude)
+        try:
+            assert {"other_thread", "streams_unchecked"} & codes(kg.bench(spin, (100,)))
+        finally:
+            done.set()
+
+
+def test_output_that_stays_in_l2_does_not_flatter_the_share_of_peak():
+    a, b = torch.randn(2, 1 << 25, device="cuda", dtype=torch.bfloat16)
+    cold, steady = (kg.bench(torch.mul, (a, b), cache=cache, nbytes=3 * a.nbytes) for cache in ("cold", "rotate"))
+    assert cold.write_back_us > 2 and "above_peak" not in codes(cold)
+    assert steady.bandwidth_share - 0.1 < cold.bandwidth_share < steady.bandwidth_share + 0.02
+
+
+@pytest.mark.parametrize("mode", ["loop", "graph"])
+def test_a_group_of_one_rank_on_nccl(tmp_path, monkeypatch, mode):
+    dist, x = torch.distributed, torch.ones(1024, device="cuda")
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    dist.init_process_group("nccl", init_method=f"file://{tmp_path}/meeting", rank=0, world_size=1)
+    try:
+        m = kg.bench(lambda: (dist.all_reduce(x), spin(50)), group=dist.group.WORLD, mode=mode)
+    finally:
+        dist.destroy_process_group()
+    assert m.median_us == pytest.approx(52, abs=6) and "synchronizes" not in codes(m)

@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -177,3 +178,22 @@ def test_export_does_not_replace_another_kind_of_file(tmp_path):
     with pytest.raises(kg.StoredDataError, match="not a valid tuning file"):
         kgauge_tune("export", file)
     assert file.read_text() == BENCHMARKS
+
+
+def leftover(folder, name, age_s):
+    (path := folder / f".{name}.{os.urandom(8).hex()}.tmp").write_text("{")
+    os.utime(path, (time.time() - age_s,) * 2)
+    return path
+
+
+def test_what_killed_writers_leave_is_removed_and_a_live_writers_file_is_not(tmp_path):
+    kgauge_tune("import", SAMPLE)
+    (stored,) = Store().files()
+    old, fresh = (leftover(stored.parent, stored.name, age_s) for age_s in (3600, 0))
+    strangers = leftover(stored.parent, "notes.txt", 3600), leftover(tmp_path, "other.json", 3600)
+    kg.autotune({"n": [1]}, check=False)(lambda n: n)()
+    assert (old.exists(), fresh.exists()) == (False, True)
+    beside_export = leftover(tmp_path, "tuned[1].json", 3600)
+    kgauge_tune("export", tmp_path / "tuned[1].json")
+    kgauge_tune("clear")
+    assert not fresh.exists() and not beside_export.exists() and all(path.exists() for path in strangers)

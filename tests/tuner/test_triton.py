@@ -1,6 +1,7 @@
 """Without a GPU, these run in Triton's interpreter."""
 
 import importlib
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -108,3 +109,45 @@ def test_a_kernel_can_be_isolated(jit, device):
     space = [*configs(64), triton.Config({"BLOCK": 64, "BUG": 1})]
     result = kg.tune(jit(add), space, (x, out, 100), grid=grid, isolate=True)
     assert [trial.status for trial in result.trials] == ["ok", "wrong"]
+
+
+def bump(source, target, rows, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK
+    target.store([at, 0], source.load([at, 0]) + tl.full((BLOCK, 64), 1, tl.float32))
+
+
+def with_descriptors(device):
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    def hook(named):
+        named["source"].block_shape = named["target"].block_shape = [named["BLOCK"], 64]
+
+    x, y = torch.rand(2, 256, 64, device=device)
+    tuned = kg.autotune(configs(8, 16, 32, 64, pre_hook=hook), key=["rows"])(triton.jit(bump))
+    return tuned, (*(TensorDescriptor.from_tensor(t, [1, 16]) for t in (x, y)), 256)
+
+
+@pytest.mark.gpu
+def test_a_hook_sets_a_descriptors_block_shape():
+    tuned, (source, target, rows) = with_descriptors("cuda")
+    tuned[lambda meta: (rows // meta["BLOCK"],)](source, target, rows)
+    assert torch.equal(target.base, source.base + 1)
+    assert {trial.status for trial in tuned.last_result.trials} == {"ok"}
+
+
+def test_each_config_is_compiled_with_its_own_hooks_block_shape(monkeypatch, tmp_path):
+    from triton.backends.compiler import GPUTarget
+
+    without_gpu = SimpleNamespace(
+        get_current_device=int, get_current_stream=int, get_current_target=lambda: GPUTarget("cuda", 90, 32)
+    )
+    monkeypatch.setattr(triton.runtime.driver, "_active", without_gpu)
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    tuned, args = with_descriptors("cpu")
+    plain = [config.all_kwargs() for config in tuned.configs]
+    assert tuned._tunable.build_all(plain, args, {"grid": (1,)}, None) == [None] * 4
+    compiled = list(tuned.fn.device_caches[0][0].values())
+    shapes = [kernel.src.signature["source"].replace(" ", "") for kernel in compiled]
+    assert shapes == [f"tensordesc<fp32[{block},64]>" for block in (8, 16, 32, 64)]
+    assert tuned.warmup(*args, grid=(1,)) == compiled

@@ -381,3 +381,28 @@ def test_trials_do_not_add_to_a_tensors_history():
 def test_bad_options_are_explained(options, words):
     with pytest.raises(kg.InputError, match=words):
         kg.tune(lambda x, n: x, {"n": [1]}, (np.ones(2),), **options)
+
+
+def test_a_winner_that_is_right_only_at_first_is_wrong():
+    calls = []
+
+    def candidate(x, tires):
+        calls.append(tires)
+        pause(1 - tires / 2)
+        return x * (2 if calls.count(True) < 10 or not tires else 3)
+
+    result = kg.tune(candidate, {"tires": [False, True]}, (np.ones(4),))
+    assert (result.best, statuses(result)[True]) == ({"tires": False}, "wrong")
+    assert "right at first" in result.trials[1].message
+
+
+def test_many_wrong_configs_get_a_warning_that_names_the_array_and_the_option():
+    def candidate(x, out, partial, block, spoils=False):
+        out[:] = 2 * x + (spoils and block == 8)
+        partial[: len(x) // block] = x.reshape(-1, block).sum(1)
+
+    args, space = (np.arange(8.0), np.zeros(8), np.zeros(8)), {"block": [1, 2, 4, 8]}
+    (warning,) = kg.tune(candidate, space, args).warnings
+    assert warning.startswith("3 of 4 configs") and "scratch=['partial']" in warning
+    excused = kg.tune(candidate, space, args, kwargs={"spoils": True}, scratch=["partial"])
+    assert (list(statuses(excused).values()), excused.warnings) == (["ok", "ok", "ok", "wrong"], ())

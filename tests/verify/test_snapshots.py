@@ -97,3 +97,25 @@ def test_close_looks_inside_containers_and_says_where():
     assert not kg.close()(None, x)
     with pytest.raises(kg.InputError, match="not negative"):
         kg.close(rtol=-1)
+
+
+@views
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+def test_shrinking_keeps_signs_order_and_special_values(backend, view, dtype):
+    values = grid(dtype) - 100
+    values[4, 4:7] = np.inf, np.nan, np.finfo(dtype).smallest_subnormal
+    base, inside = backend.put(values.copy()), np.zeros(values.shape, bool)
+    snapshots.shrink(view(base))
+    view(inside)[...] = True
+    after, ordinary = backend.get(base), inside & np.isfinite(values) & (abs(values) >= 1)
+    np.testing.assert_array_equal(after[~ordinary], values[~ordinary])
+    assert (abs(after[ordinary] / values[ordinary] - 0.75) < 0.13).all()
+    assert (np.diff(after[ordinary]) > 0).all()
+
+
+@pytest.mark.parametrize("dtype", [np.int16, np.float32])
+def test_scrambling_reverses_floats_and_repeats_one_integer(backend, dtype):
+    base, expected = backend.put(grid(dtype)), grid(dtype)
+    snapshots.scramble(base[2:, 3:9])
+    expected[2:, 3:9] = expected[2, 3] if dtype == np.int16 else np.flip(expected[2:, 3:9]).copy()
+    np.testing.assert_array_equal(backend.get(base), expected)

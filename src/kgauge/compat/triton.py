@@ -18,10 +18,3 @@ def compiling_through(mode: Any) -> Iterator[bool]:
         yield True
     finally:
         active_mode.reset(token)
-
-
-def make_device_cache(kernel: Any) -> None:
-    """Make a kernel's cache for the current device now. Triton kernels cannot be tuned without it."""
-    import triton
-
-    kernel.device_caches[triton.runtime.driver.active.get_current_device()]

@@ -74,6 +74,7 @@ class Ledger:
         if self._baseline:
             change = self._change(row)
             text += f", {change.verdict}"
+            text += f" ({change.note})" * bool(change.note)
             if ratio := change.ratio:
                 interval = f"{ratio.low - 1:+.1%} to {ratio.high - 1:+.1%}"
                 text += f": {ratio.value - 1:+.1%} ({interval}) from {change.old_us:,.2f} µs"

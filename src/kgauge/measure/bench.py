@@ -11,6 +11,7 @@ from kgauge.measure.sampler.series import Series
 from kgauge.stats.stopping import MIN_SAMPLES, is_tight, next_count
 
 _SHORTEST_BUDGET_S, _LONGEST_BUDGET_S, _BUDGET_SAMPLES = 0.012, 0.5, 100
+_TO_CONFIRM, _CONFIRM_S = 60, 0.25  # samples in all, and time on top of the default budget
 
 
 def bench(
@@ -26,6 +27,7 @@ def bench(
     sustain_s: float = 0.0,
     nbytes: float | None = None,
     flops: float | None = None,
+    group: Any = None,
 ) -> Measurement:
     """Time the GPU work of `fn(*args, **kwargs)`.
 
@@ -36,12 +38,13 @@ def bench(
     max_time_s: the budget for sampling, which ends sooner once the median is known to ±0.5%.
     sustain_s: how long to load the card first, so that power limits show.
     nbytes, flops: what one call moves and computes, to show rates.
+    group: a `torch.distributed` group whose ranks all make this call. Each sample is the slowest rank's.
     """
     options = Options(
         timer=timer, cache=cache, mode=mode, setup=setup, max_time_s=max_time_s, sustain_s=sustain_s,
         nbytes=nbytes, flops=flops,
     )  # fmt: skip
-    with Sampler(options, (args, kwargs)) as sampler:
+    with Sampler(options, (args, kwargs), group=group) as sampler:
         entry = sampler.add(fn, args, kwargs)
         draw_until(sampler, [entry], all_tight)
         return sampler.measurement(entry)
@@ -61,17 +64,19 @@ def draw_until(
 ) -> None:
     """Draw until the entries that still work are `enough`, or `max_time_s`, else `budgets` default ones, is spent."""
     sampler.warm_up(entries)
-    started, taken, count = time.perf_counter(), 0, first_count
+    started, count = time.perf_counter(), first_count
     while count:
         sampler.draw(entries, count)
-        taken += count
-        entries = [entry for entry in entries if entry.error is None]
-        if not entries or enough(entries):
+        if not (entries := [entry for entry in entries if entry.error is None]):
             return
+        taken, spent_s = min(len(entry.samples_us) for entry in entries), time.perf_counter() - started
+        in_doubt = taken < _TO_CONFIRM and any(entry.is_suspect for entry in entries)
         budget_s = sampler.options.max_time_s
         if budget_s is None:
             budget_s = budgets * sum(default_budget_s(entry.median_us * entry.calls_per_sample) for entry in entries)
-        count = next_count(taken, time.perf_counter() - started, budget_s)
+            budget_s += _CONFIRM_S * in_doubt
+        count = next_count(taken, spent_s, budget_s) if in_doubt or not enough(entries) else 0
+        count = sampler.ranks.agreed(max(count, first_count - taken))
 
 
 def default_budget_s(sample_us: float) -> float:

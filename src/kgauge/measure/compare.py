@@ -1,6 +1,7 @@
 """`compare`."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -8,15 +9,18 @@ from kgauge.display.markup import as_html
 from kgauge.display.table import Parts, Table, interval_text
 from kgauge.display.text import as_text
 from kgauge.errors import InputError
-from kgauge.measure.measurement import TIMING_COLUMNS, Measurement, conditions_text, timing_cells
+from kgauge.measure.measurement import TIMING_COLUMNS, Measurement, conditions_text, share_notes, timing_cells
 from kgauge.measure.options import Options, check_option_names
 from kgauge.measure.side_by_side import run_side_by_side
-from kgauge.verify.tolerances import Check
+from kgauge.verify.tolerances import CheckOption, refuse_bad_check
 
 
 @dataclasses.dataclass(frozen=True)
 class Compared:
-    """One entry against the baseline. A speed-up above 1 means that it takes less time."""
+    """One entry against the baseline. A speed-up above 1 means that it takes less time.
+
+    It is NaN where only one of the two did any work on the GPU.
+    """
 
     measurement: Measurement
     speedup: float
@@ -58,13 +62,23 @@ class Comparison(Mapping[str, Compared]):
         rows, notes = [], []
         for name, entry in self.items():
             against = [f"{entry.speedup:.3f}×", interval_text(*entry.speedup_ci, digits=3), entry.verdict]
-            if name == self.baseline or entry.verdict == "wrong":
-                against = ["", "", "baseline" if name == self.baseline else "wrong"]
-            rows.append([name, *timing_cells(entry.measurement), *against])
+            if entry.verdict == "wrong" or math.isnan(entry.speedup):
+                against = ["", "", entry.verdict]
+            elif name == self.baseline:
+                against = ["", "", "baseline"]
+            codes = " ".join(warning.code for warning in entry.measurement.warnings)
+            rows.append([name, *timing_cells(entry.measurement), *against, codes])
             notes += [f"{name}: wrong: {entry.difference}"] if entry.difference else []
             notes += [f"{name}: {code}: {message}" for code, message in entry.measurement.warnings]
-        table = Table(("entry", *TIMING_COLUMNS, "speed-up", "its 95% interval", "verdict"), rows, range(1, 8))
-        return [conditions_text(self[self.baseline].measurement), table, *notes]
+        table = Table(
+            ("entry", *TIMING_COLUMNS, "speed-up", "its 95% interval", "verdict", "warnings"), rows, range(1, 8)
+        )
+        return [
+            conditions_text(self[self.baseline].measurement),
+            table,
+            *notes,
+            *share_notes(e.measurement for e in self.values()),
+        ]
 
 
 def compare(
@@ -72,7 +86,8 @@ def compare(
     args: Sequence[Any] = (),
     *,
     kwargs: Mapping[str, Any] | None = None,
-    check: Check | None = None,
+    check: CheckOption = None,
+    group: Any = None,
     **options: Any,
 ) -> Comparison:
     """Time the entries in turn on the same arguments, and judge each against the first. It takes `bench`'s options.
@@ -81,13 +96,13 @@ def compare(
     """
     if not isinstance(entries, Mapping) or len(entries) < 2:
         raise InputError('kg.compare takes a dict of two or more callables, such as {"old": f, "new": g}.')
-    if check is not None and not callable(check):
-        raise InputError(f"check must be kg.close() or a function of two results, but is {check!r:.80}.")
+    refuse_bad_check(check)
     check_option_names(options)
     compared = {}
-    for name, outcome in run_side_by_side(entries, args, kwargs, Options(**options), check, raising=True).items():
-        assert outcome.measurement and outcome.judgement
-        speedup, low, high, verdict = outcome.judgement
+    outcomes = run_side_by_side(entries, args, kwargs, Options(**options), check, raising=True, group=group)
+    for name, outcome in outcomes.items():
+        assert outcome.measurement
+        speedup, low, high, verdict = outcome.judgement or (math.nan, 0.0, math.inf, "unclear")
         verdict = "wrong" if outcome.difference else verdict
         compared[name] = Compared(outcome.measurement, speedup, (low, high), verdict, outcome.difference)
     return Comparison(compared)

@@ -18,7 +18,7 @@ _SUMMARIES: dict[str, Callable[[list[float]], Any]] = {
     "all": list,
 }
 # A bare number cannot carry warnings, so those that change what it means become Python's.
-_MISLEADING = ("synchronizes", "no_gpu_work", "below_floor")
+_MISLEADING = ("synchronizes", "samples_dropped", "uneven", "other_thread", "no_gpu_work", "below_floor")
 
 
 def do_bench(

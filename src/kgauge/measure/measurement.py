@@ -2,12 +2,13 @@
 
 import dataclasses
 import statistics
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from kgauge.display.markup import as_html
 from kgauge.display.table import Table, interval_text
 from kgauge.stats.location import median_interval
+from kgauge.stats.uneven import slow_count
 
 
 class MeasurementWarning(NamedTuple):
@@ -39,6 +40,7 @@ class Measurement:
     flops: float | None = None
     peak_bytes_per_s: float | None = None
     peak_flops_per_s: float | None = None
+    write_back_us: float | None = None  # what L2 still had to write to memory when a cold call ended
     # From the cupti timer alone.
     span_us: float | None = None
     busy_us: float | None = None
@@ -47,6 +49,15 @@ class Measurement:
     @property
     def median_us(self) -> float:
         return statistics.median(self.samples_us)
+
+    @property
+    def mean_us(self) -> float:
+        return statistics.fmean(self.samples_us)
+
+    @property
+    def slow_share(self) -> float:
+        """Of the samples, those that are far slower than the quick ones. 0 unless they raise the mean by over 10%."""
+        return slow_count(self.samples_us) / len(self.samples_us)
 
     @property
     def ci_us(self) -> tuple[float, float]:
@@ -69,8 +80,9 @@ class Measurement:
 
     @property
     def bandwidth_share(self) -> float | None:
-        """Of the card's peak, from 0 to 1."""
-        return _share(self.bytes_per_s, self.peak_bytes_per_s)
+        """Of the card's peak, from 0 to 1, with the time that it takes until all output has reached memory."""
+        share = _share(self.bytes_per_s, self.peak_bytes_per_s)
+        return share and share * self.median_us / (self.median_us + (self.write_back_us or 0))
 
     @property
     def flops_share(self) -> float | None:
@@ -86,11 +98,14 @@ class Measurement:
         parts = [f"under {time}" if self.below_floor else f"{time} (95%: {low:,.2f} to {high:,.2f})"]
         parts += filter(None, [bandwidth_text(self), flops_text(self)])
         parts.append(f"{len(self.samples_us)} samples, {self.timer}, {self.cache}, {self.mode}, on {self.device}")
-        return "\n".join([", ".join(parts), *(f"  {code}: {message}" for code, message in self.warnings)])
+        return "\n".join([", ".join(parts), *(f"  {note}" for note in self._notes())])
 
     def _repr_html_(self) -> str:
         table = Table(TIMING_COLUMNS, [timing_cells(self)])
-        return as_html([conditions_text(self), table, *(f"{code}: {message}" for code, message in self.warnings)])
+        return as_html([conditions_text(self), table, *self._notes()])
+
+    def _notes(self) -> list[str]:
+        return [*(f"{code}: {message}" for code, message in self.warnings), *share_notes([self])]
 
 
 TIMING_COLUMNS = ("median µs", "95% interval", "host µs", "samples", "rate")
@@ -103,20 +118,38 @@ def timing_cells(m: Measurement) -> list[str]:
 
 
 def conditions_text(m: Measurement) -> str:
-    return f"On {m.device}: {m.timer} timer, {m.cache} cache"
+    return f"On {m.device}: {m.timer} timer, {m.cache} cache, {m.mode} mode"
 
 
 def bandwidth_text(measurement: Measurement) -> str:
-    return _rate_text(measurement.bytes_per_s, 1e9, "GB/s", measurement.bandwidth_share)
+    return _rate_text(measurement.bytes_per_s, 1e9, "GB/s", _bandwidth_percents(measurement))
 
 
 def flops_text(measurement: Measurement) -> str:
     scale, unit = (1e9, "GFLOP/s") if (measurement.flops_per_s or 0) < 1e12 else (1e12, "TFLOP/s")
-    return _rate_text(measurement.flops_per_s, scale, unit, measurement.flops_share)
+    return _rate_text(measurement.flops_per_s, scale, unit, _percents(measurement.flops_share))
 
 
-def _rate_text(rate: float | None, scale: float, unit: str, share: float | None) -> str:
-    return "" if rate is None else f"{rate / scale:,.1f} {unit}" + ("" if share is None else f" ({share:.0%})")
+def share_notes(measurements: Iterable[Measurement]) -> list[str]:
+    """What to say under a table of these."""
+    note = (
+        "Some output was still in L2 when the clock stopped. "
+        "The lower share of peak counts the time to write it to memory."
+    )
+    return [note] * any(len(_bandwidth_percents(m)) > 1 for m in measurements)
+
+
+def _bandwidth_percents(m: Measurement) -> list[int]:
+    return _percents(m.bandwidth_share, _share(m.bytes_per_s, m.peak_bytes_per_s))
+
+
+def _percents(*shares: float | None) -> list[int]:
+    return sorted({round(100 * share) for share in shares if share is not None})
+
+
+def _rate_text(rate: float | None, scale: float, unit: str, percents: list[int]) -> str:
+    share = f" ({' to '.join(map(str, percents))}% of peak)" * bool(percents)
+    return "" if rate is None else f"{rate / scale:,.1f} {unit}{share}"
 
 
 def _share(rate: float | None, peak: float | None) -> float | None:

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, Self
 
 from kgauge.errors import InputError
 from kgauge.measure.sampler.harness import Job, borrow_harness
-from kgauge.measure.sampler.inspection import capture_checked, inspect, run_untimed, why_no_graph
+from kgauge.measure.sampler.inspection import check_replay, inspect, run_untimed, why_no_graph
 from kgauge.measure.timers.kernels import Words, kernels_on, map_words
-from kgauge.measure.work import bind, cannot_capture, capturing_libraries, dispatches_later, settle
+from kgauge.measure.work import bind, cannot_capture, capture, capturing_libraries, dispatches_later, settle
 from kgauge.runtime.arrays.libraries import current_stream
 from kgauge.runtime.arrays.nested import arrays_in
 from kgauge.runtime.platform import Platform
@@ -145,7 +145,8 @@ class Worker:
             if cause := why_no_graph(job, seen, libraries, harness, stream):
                 raise cannot_capture(cause)
             launches = seen.launches and seen.launches + _STAMPS
-            graph = capture_checked(lambda side: mailbox.stamped(call, side), launches, libraries, harness, stream)
+            graph = capture(lambda side: mailbox.stamped(call, side), platform, libraries)
+            check_replay(Job(lambda: graph.launch(stream)), launches, platform, stream)
         return Prepared(True, mailbox, graph.launch, held)
 
     def run_prepared(self, prepared: Prepared) -> RunTiming:

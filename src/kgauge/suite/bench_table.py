@@ -1,12 +1,11 @@
 """One terminal table per benchmark."""
 
-import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from kgauge.display.table import Parts, Table, interval_text
-from kgauge.measure.measurement import bandwidth_text, flops_text
-from kgauge.measure.side_by_side import BASELINE
+from kgauge.measure.measurement import bandwidth_text, flops_text, share_notes
+from kgauge.measure.side_by_side import BASELINE, DOUBTS
 from kgauge.stats.location import geometric_mean
 from kgauge.suite.results import Results, Row
 
@@ -35,8 +34,15 @@ def _benchmark(name: str, rows: Sequence[Row], device: str) -> Parts:
     yield Table([*names, "entry", *_FIGURES, "verdict", "warnings"], cells, numeric)
     yield from sweep_summary(rows)
     yield from (f"{row.label}: {row.status}: {row.message[:_MAX_MESSAGE]}" for row in rows if row.message)
-    warnings = itertools.chain.from_iterable(row.warnings.items() for row in rows if row.status == "ok")
-    yield from (f"{code}: {message}" for code, message in dict.fromkeys(warnings))
+    # A message with a row's own figures or arrays in it says which row it is about.
+    warnings = (
+        f"{row.label}: " * (code in (*DOUBTS, "uneven", "samples_dropped")) + f"{code}: {message}"
+        for row in rows
+        if row.status == "ok"
+        for code, message in row.warnings.items()
+    )
+    yield from dict.fromkeys(warnings)
+    yield from share_notes(row.measurement for row in rows if row.status == "ok")
 
 
 def _cells(row: Row) -> list[str]:

@@ -2,7 +2,6 @@
 
 import importlib.machinery
 import importlib.util
-import inspect
 import itertools
 import sys
 import traceback
@@ -39,8 +38,11 @@ class BenchmarkPoint:
 
 
 def load_points(path: Path, keyword: str | None = None) -> list[BenchmarkPoint]:
-    """The points of every `bench_*` function in the file, whose label holds `keyword`."""
-    functions = {n: f for n, f in vars(_import(path)).items() if n.startswith(_PREFIX) and inspect.isfunction(f)}
+    """The points of every `bench_*` callable in the file, whose label holds `keyword`."""
+    named = {name: value for name, value in vars(_import(path)).items() if name.startswith(_PREFIX)}
+    for name in (name for name, value in named.items() if isinstance(value, Case)):
+        raise InputError(f"{name} in {path} is a kg.Case. Make it a function that returns one.")
+    functions = {name: value for name, value in named.items() if callable(value)}
     if not functions:
         raise InputError(f"{path} has no benchmark. Define a function whose name starts with {_PREFIX}.")
     every = (BenchmarkPoint(n.removeprefix(_PREFIX), p, f) for n, f in functions.items() for p in points_of(f))

@@ -1,12 +1,13 @@
 """What a benchmark file is made of: `Case`, `cases`, `axes` and `skip`."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NoReturn, TypeVar
 
 from kgauge.errors import InputError, KgaugeError
-from kgauge.verify.tolerances import Check
+from kgauge.verify.tolerances import CheckOption, refuse_bad_check
 
 F = TypeVar("F", bound=Callable[..., Any])
 Point = dict[str, Any]
@@ -24,7 +25,7 @@ class Case:
     nbytes: float | None = None
     flops: float | None = None
     setup: Callable[..., Any] | None = None
-    check: Check | None = None
+    check: CheckOption = None
 
     def __post_init__(self) -> None:
         named = isinstance(self.entries, Mapping) and self.entries and all(map(callable, self.entries.values()))
@@ -34,6 +35,7 @@ class Case:
             )
         if not isinstance(self.args, tuple | list):
             raise InputError(f"A case's args must be a tuple, not a {type(self.args).__name__}. Write args=(x,).")
+        refuse_bad_check(self.check)
 
     def _named(self) -> dict[str, Callable[..., Any]]:
         if isinstance(self.entries, Mapping):
@@ -71,16 +73,30 @@ def axes(**values: Iterable[Any]) -> Callable[[F], F]:
 
 def _sweeping(sweeps: list[list[Point]]) -> Callable[[F], F]:
     def decorate(function: F) -> F:
-        combined = [*sweeps, *getattr(function, _SWEEPS, [])]
+        combined = [*sweeps, *_sweeps_of(function)]
         names = [name for sweep in combined for name in {name for point in sweep for name in point}]
         if repeated := {name for name in names if names.count(name) > 1}:
-            raise InputError(f"{function.__name__} sweeps {', '.join(sorted(repeated))} twice. Keep one of them.")
+            benchmark = getattr(function, "__name__", "A benchmark")
+            raise InputError(f"{benchmark} sweeps {', '.join(sorted(repeated))} twice. Keep one of them.")
         setattr(function, _SWEEPS, combined)
         return function
 
     return decorate
 
 
+def _sweeps_of(function: Callable[..., Any]) -> list[list[Point]]:
+    """A wrapper has those of the function inside it. A value that a partial fixes is not swept."""
+    if hasattr(function, _SWEEPS):
+        return list(getattr(function, _SWEEPS))
+    if not isinstance(function, functools.partial):
+        return _sweeps_of(function.__wrapped__) if hasattr(function, "__wrapped__") else []
+    sweeps = []
+    for sweep in _sweeps_of(function.func):
+        points = [{n: v for n, v in point.items() if n not in function.keywords} for point in sweep]
+        sweeps += [points] * any(points)
+    return sweeps
+
+
 def points_of(function: Callable[..., Any]) -> Iterator[Point]:
-    for parts in itertools.product(*getattr(function, _SWEEPS, [])):
+    for parts in itertools.product(*_sweeps_of(function)):
         yield {name: value for part in parts for name, value in part.items()}

@@ -2,6 +2,7 @@
 
 import collections
 import re
+import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ DEFAULT_NOISE = 0.02
 # Each process calibrates its brackets anew, and two calibrations differ by up to this much.
 CALIBRATION_NOISE_US = 0.3
 _FALSE_ALARMS = 0.05  # shared among the rows
+_SETTINGS = ("timer", "cache", "mode")
 FAILING = ("regressed", "broken")
 DOUBTFUL = ("unclear", "only old", "only new")
 
@@ -57,6 +59,8 @@ def change_of(old: Row | None, new: Row, threshold: float, noise: float | None, 
         return Change(new.label, "only new", *times)
     if old.status != "ok":
         return Change(new.label, "unclear", *times, note=f"the old row is {old.status}, and the new one {new.status}")
+    if note := _measured_differently(old, new):
+        return Change(new.label, "unclear", *times, note=note)
     samples = [[run.measurement.samples_us for run in row.runs] for row in (old, new)]
     m = old.measurement
     if noise is None and not has_repeats(*samples):
@@ -69,7 +73,20 @@ def change_of(old: Row | None, new: Row, threshold: float, noise: float | None, 
         verdict = "unclear"
     else:
         verdict = "improved" if ratio.high < 1 / (1 + threshold) else "ok"
+    means = [statistics.median(run.measurement.mean_us for run in row.runs) for row in (old, new)]
+    uneven = all(run.measurement.slow_share for run in new.runs) and "uneven" in new.warnings
+    if verdict in ("ok", "improved") and uneven and means[1] > means[0] * (1 + threshold):
+        return Change(new.label, "unclear", *times, ratio, f"its calls are uneven: the mean is {means[1]:,.2f} µs")
     return Change(new.label, verdict, *times, ratio)
+
+
+def _measured_differently(old: Row, new: Row) -> str | None:
+    for setting in _SETTINGS:
+        before, now = (sorted({getattr(run.measurement, setting) for run in row.runs}) for row in (old, new))
+        if len({*before, *now}) > 1:
+            return f"the {setting} was {' and '.join(before)}, and is {' and '.join(now)}"
+    idle = [side for side, row in (("old", old), ("new", new)) if "no_gpu_work" in row.warnings]
+    return f"the {idle[0]} row did no work on the GPU" if len(idle) == 1 and new.measurement.timer != "host" else None
 
 
 def _time_us(row: Row | None) -> float | None:
@@ -81,12 +98,12 @@ def caveats(old: Results, new: Results) -> Iterator[str]:
     for name, side in (("old", old), ("new", new)):
         if not side.complete:
             yield f"The {name} run was cut short, so rows may be missing."
-        for code in ("throttled", "gpu_shared"):
+        for code in ("throttled", "gpu_shared", "other_thread"):
             if count := sum(code in row.warnings for row in side.rows):
                 yield f"{count} of the {name} rows carry the warning {code}."
     before = by_key(old.rows)
     pairs = [(before[k], row) for k, row in by_key(new.rows).items() if k in before and before[k].runs and row.runs]
-    for setting in ("timer", "cache", "mode"):
+    for setting in _SETTINGS:
         values = {(getattr(a.measurement, setting), getattr(b.measurement, setting)) for a, b in pairs}
         yield from (f"The {setting}s differ: {a} before, {b} now." for a, b in sorted(values) if a != b)
     if (a := old.environment.get("driver")) != (b := new.environment.get("driver")):

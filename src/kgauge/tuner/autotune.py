@@ -76,7 +76,7 @@ class Autotuned:
     def _resolver(self) -> Resolver:
         resolver = Resolver(self._tunable, self._policy)
         resolver.on_new_entry = self._stand_ins.clear
-        return resolver
+        return vars(self).setdefault("_resolver", resolver)  # type: ignore[no-any-return]  # threads get the same one
 
     def __repr__(self) -> str:
         return f"<autotuned {self._resolver.name}>"
@@ -163,7 +163,8 @@ class AutotunedKernel(Autotuned):
     def warmup(self, *args: Any, **kwargs: Any) -> list[Any]:
         """Compile every config, and launch none."""
         space = self._tunable.shortlist(args, kwargs)
-        return [self.fn.warmup(*args, **kwargs, **space.config(point)) for point in space.in_order()]
+        args = tuple(map(modules["triton"].runtime.MockTensor.wrap_dtype, args))  # a dtype may stand for a tensor
+        return [self._tunable.compile(space.config(point), args, kwargs) for point in space.in_order()]
 
     @property
     def fn(self) -> Any:

@@ -12,9 +12,11 @@ from collections.abc import Iterator, Sequence
 from kgauge.errors import TuneError
 from kgauge.measure.sampler.harness import borrow_harness
 from kgauge.runtime.platform import Platform
+from kgauge.tuner.candidates.dependencies import Dependencies
 from kgauge.tuner.executors.local import Executor, LocalExecutor, RaceInterrupted, Standing
 from kgauge.tuner.race.evaluator import ContextLost, Notes, Task, platform_for
 from kgauge.tuner.race.racing import Race, race
+from kgauge.tuner.race.warnings import about_host_cost, about_wrong_configs
 from kgauge.tuner.search.search import Search
 from kgauge.tuner.search.spaces import MAX_LISTED, Point, first_allowed
 from kgauge.tuner.store.journal import Journal
@@ -63,6 +65,9 @@ class TuningRun:
         self._journal = Journal(identity)
         self._trials: dict[Point, Trial] = {}
         self._standing = Standing()
+        self._dependencies = Dependencies(task.tunable.code())
+        self._depends_on: dict[str, str] = {}
+        self._resumed: set[Point] = set()
 
     def carry_out(self, executor: Executor) -> TuneResult:
         with contextlib.closing(executor), contextlib.closing(self._journal):
@@ -92,7 +97,8 @@ class TuningRun:
 
     def _note(self, trial: Trial) -> None:
         point = self._point(trial.config)
-        self._trials[point] = dataclasses.replace(trial, config=self.space.config(point))
+        self._depends_on |= trial._depends_on or {}
+        self._trials[point] = dataclasses.replace(trial, config=self.space.config(point), _depends_on=None)
         if trial.median_us is not None:
             self._standing.lead_us = min(self._standing.lead_us, trial.median_us)
             if self._standing.baseline is None:
@@ -103,11 +109,14 @@ class TuningRun:
     def _resume(self) -> None:
         # A config that raised gets another chance, since the cause may have been a passing one, such as a full GPU.
         earlier = {self.space.find(trial.config): trial for trial in self._journal.read()}
+        if self._dependencies.changed({k: v for t in earlier.values() for k, v in (t._depends_on or {}).items()}):
+            return self._journal.discard()
         others_went_on = any(trial.status == "ok" for trial in earlier.values())
         for point, trial in earlier.items() if self._default in earlier else ():
             settled = trial.status != "failed" or (point == self._default and others_went_on)
             if point is not None and settled and self._allows(point):
                 self._note(trial)
+                self._resumed |= {point} if trial.samples else set()
 
     def _batches(self) -> Iterator[list[Point]]:
         options = self._options
@@ -149,10 +158,12 @@ class TuningRun:
                     self._default,
                     lambda points, count: executor.draw(list(map(self.space.config, points)), count, self._standing),
                     self._deadline(1),
+                    self._resumed,
                 )
-                if notes := executor.finish(list(map(self.space.config, state.ranking[:2]))):
+                notes = executor.finish(list(map(self.space.config, state.ranking[:2])))
+                if isinstance(notes, Notes):
                     return state, notes
-                raise RaceInterrupted([])
+                raise RaceInterrupted([notes] if notes else [])
             except RaceInterrupted as interrupted:
                 for trial in interrupted.failures:
                     self._journal.append(trial)
@@ -175,11 +186,16 @@ class TuningRun:
         )
 
     def _result(self, state: Race[Point], notes: Notes) -> TuneResult:
-        for point, samples in state.samples_us.items():
-            self._trials[point] = Trial(self.space.config(point), "ok", state.median_us(point), len(samples))
+        for point, look in state.second_looks.items():
+            first = self._trials[point]  # it counts only if it was measured in the same way
+            alike = first.samples and not look.restarts
+            median_us = min(look.median_us, first.median_us or math.inf) if alike else look.median_us
+            self._trials[point] = Trial(first.config, "ok", median_us, first.samples + 1)
+        for point, drawn in state.drawn.items():
+            self._trials[point] = Trial(self.space.config(point), "ok", drawn.median_us, len(drawn.samples_us))
 
         def margin(rival: Point | None) -> Margin | None:
-            if rival not in state.samples_us or rival == state.ranking[0]:
+            if rival is None or rival not in state.ranking[1:]:
                 return None
             speedup, low, high, verdict = state.margin_over(rival)
             return Margin(self.space.config(rival), speedup, (low, high), verdict)
@@ -191,10 +207,12 @@ class TuningRun:
             )
             if self._options.reference is None and self._options.check is not False:
                 warnings[-1] += f" Results were checked against {label_of(self._standing.baseline or {})} instead."
+        warnings += about_wrong_configs(self._trials.values())
+        warnings += about_host_cost(state, lambda point: label_of(self.space.config(point)))
         winner = self._trials[state.ranking[0]]
         return TuneResult(
             best=winner.config,
-            median_us=state.median_us(state.ranking[0]),
+            median_us=state.leader.median_us,
             trials=tuple(self._trials[p] for p in sorted(self._trials, key=lambda p: (p != self._default, p))),
             over_runner_up=margin(state.ranking[1] if state.ranking[1:] else None),
             over_default=margin(self._default),
@@ -203,4 +221,5 @@ class TuningRun:
             device=self._platform.description,
             elapsed_s=time.monotonic() - self._started,
             warnings=tuple(warnings),
+            _depends_on=self._depends_on,
         )

@@ -3,16 +3,18 @@
 import collections
 import dataclasses
 import functools
+import itertools
 import logging
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from kgauge.errors import InputError, StoredDataError, TuneError, TuningMissError, check_choice
 from kgauge.runtime.arrays.libraries import current_stream
-from kgauge.runtime.bounded import BoundedDict
+from kgauge.runtime.bounded import BoundedDict, once
 from kgauge.runtime.platform import Platform
+from kgauge.tuner.candidates.dependencies import Dependencies
 from kgauge.tuner.candidates.keys import KeyRule, all_sizes
 from kgauge.tuner.candidates.sources import OWN_COMPILER, Source, source_of
 from kgauge.tuner.candidates.tunables import Args, Kwargs, Tunable
@@ -31,7 +33,7 @@ from kgauge.tuner.values import Config, digest_of, label_of
 ON_MISS = ("tune", "default", "nearest", "error")
 _MAX_KEYS, _MANY_RUNS = 4096, 100
 _log = logging.getLogger("kgauge")
-_shared_names: collections.Counter[str] = collections.Counter()
+_shared_names: dict[str, Iterator[int]] = collections.defaultdict(lambda: itertools.count(1))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -75,6 +77,8 @@ class Resolver:
         self.on_new_entry: Callable[[], None] = lambda: None
         self._given_source, self._store, self._runs = source, Store(policy.store), 0
         self._entries: BoundedDict[str, Entry] = BoundedDict(_MAX_KEYS)
+        self._depends_on: dict[str, str] = {}  # of all keys: a file that one run has read, the next may have cached
+        self._name_among_ranks = once(functools.partial(_next_name_among_ranks, self.name))
         self._logged: BoundedDict[str, None] = BoundedDict(_MAX_KEYS)
 
     @functools.cached_property
@@ -83,10 +87,8 @@ class Resolver:
         return self._given_source or source_of([*self.tunable.code(), self.rule.function])
 
     @functools.cached_property
-    def _name_among_ranks(self) -> str:
-        """Ranks run the same program, so the n-th thing of one name is the same thing in all of them."""
-        _shared_names[self.name] += 1
-        return f"{self.name}#{_shared_names[self.name]}"
+    def _dependencies(self) -> Dependencies:
+        return Dependencies(self.tunable.code())
 
     def tune(self, args: Args, kwargs: Kwargs) -> TuneResult:
         """Measure, whatever is stored, and store nothing."""
@@ -164,16 +166,22 @@ class Resolver:
 
     def _ranks(self, key: Key) -> DistributedExecutor:
         # Not the source, which may hold a rank's own number, nor the card.
-        return DistributedExecutor(digest_of([self._name_among_ranks, key.space, key.arguments, key.key]))
+        return DistributedExecutor(digest_of([self._name_among_ranks(), key.space, key.arguments, key.key]))
 
     def _look_up(self, key: Key, executor: str | None, may_tune: bool) -> Entry | None:
         if entry := self._entries.get(key.digest):
             return entry
-        entry = self._store.get(key)
+        entry = self._store.get(key, self._is_current)
         if executor == "distributed":
             agreed = self._ranks(key).agree_on_stored(entry and entry_to_json(entry), will_tune=may_tune)
             entry = agreed and dataclasses.replace(entry_from_json(agreed), key=key)
+        self._depends_on |= entry.depends_on if entry else {}
         return entry and self._entries.put(key.digest, entry)
+
+    def _is_current(self, entry: Entry) -> bool:
+        if changed := entry.depends_on and self._dependencies.changed(entry.depends_on):
+            _log.info("The entry of %s for %s is void: %s has changed.", self.name, label_of(entry.key.key), changed)
+        return not changed
 
     def _valid(self, entry: Entry, task: Task) -> Config | None:
         """The entry's best config among those that are valid for these arguments."""
@@ -209,7 +217,7 @@ class Resolver:
         known = [entry for entry in list(self._entries.values()) if entry.key.arguments == key.arguments]
         relatives = [entry for entry in known if entry.key.family == key.family]
         if self.tunable.options.executor != "distributed":  # ranks have agreed only on those in memory
-            relatives += self._store.relatives(key)
+            relatives += filter(self._is_current, self._store.relatives(key))
         near = sorted(((distance(entry.key.key, key.key), at) for at, entry in enumerate(relatives)))
         configs = (self._valid(relatives[at], task) for apart, at in near if apart < math.inf)
         return next((config for config in configs if config is not None), None)
@@ -219,7 +227,8 @@ class Resolver:
         return run.carry_out(opened) if ranks is None else ranks.tune(run.carry_out, run.space, opened, key)
 
     def _keep(self, key: Key, result: TuneResult, session: Session | None) -> Entry:
-        entry = self._entries.put(key.digest, entry_of(key, result))
+        self._depends_on |= result._depends_on or {}
+        entry = self._entries.put(key.digest, entry_of(key, dataclasses.replace(result, _depends_on=self._depends_on)))
         self.last_result, self._runs = result, self._runs + 1
         self.on_new_entry()
         _log.info("Tuned %s for %s: %s", self.name, label_of(key.key), result)
@@ -236,6 +245,11 @@ class Resolver:
             _log.warning("The result for %s is kept only in memory. %s", self.name, error)
         _report(session, Lookup(key, "tuned", entry, result))
         return entry
+
+
+def _next_name_among_ranks(name: str) -> str:
+    """Ranks run the same program, so the n-th thing of one name is the same thing in all of them."""
+    return f"{name}#{next(_shared_names[name])}"
 
 
 def _report(session: Session | None, lookup: Lookup) -> None:

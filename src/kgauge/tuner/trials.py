@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import msgspec
@@ -25,6 +25,8 @@ class Trial:
     median_us: float | None = None
     samples: int = 0
     message: str = ""
+    _differs_in: tuple[str, ...] = field(default=(), repr=False, compare=False)  # arguments, if it is wrong
+    _depends_on: dict[str, str] | None = field(default=None, repr=False, compare=False)
 
 
 class Margin(NamedTuple):
@@ -48,6 +50,7 @@ class TuneResult:
     device: str
     elapsed_s: float
     warnings: tuple[str, ...]
+    _depends_on: dict[str, str] | None = field(default=None, repr=False, compare=False)
 
     def __str__(self) -> str:
         lines = [f"{label_of(self.best)}: {self.median_us:,.2f} µs on {self.device}"]

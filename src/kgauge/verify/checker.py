@@ -22,40 +22,35 @@ class Outcome(NamedTuple):
     written: dict[Slot, Any]
 
 
+class CheckResult(NamedTuple):
+    why: str | None = None  # None if the candidate is right
+    arrays: tuple[str, ...] = ()  # the arguments that it leaves otherwise than expected
+
+
 def _copied(value: Any) -> Any:
     return mapped(value, lambda leaf: clone(leaf) if is_visible(leaf) else leaf)
 
 
-def _comparable(value: Any) -> Any:
+def comparable(value: Any) -> Any:
     """Without the objects that have no value to compare, such as a kernel's handle or a stream."""
     kinds = numbers.Number | np.generic | str | bytes
     kept = mapped(value, lambda leaf: leaf if is_visible(leaf) or isinstance(leaf, kinds) else None)
     return None if all(leaf is None for _, leaf in leaves(kept)) else kept
 
 
-def _overlap(first: Any, second: Any) -> bool:
+def overlap(first: Any, second: Any) -> bool:
     a, b = view_of(first), view_of(second)
     return a.device == b.device and a.byte_range()[0] < b.byte_range()[1] and b.byte_range()[0] < a.byte_range()[1]
 
 
 class Checker:
-    """`reference` is a run, or None; `given` is a ready-made expected result, or None.
+    """A candidate stands in for the first one, and must write the same arrays.
 
-    With `same_writes`, as in tuning, a candidate stands in for the first one and must write the same arrays. Without,
-    only outcomes count: what a candidate returns or, if that is no value, the arrays that it writes.
+    `reference` is a run, or None; `given` is a ready-made expected result, or None.
     """
 
-    def __init__(
-        self,
-        workspace: Workspace,
-        check: Any,
-        reference: RunOnce | None = None,
-        given: Any = None,
-        *,
-        same_writes: bool,
-    ) -> None:
-        self._space, self._reference, self._given, self._same_writes = workspace, reference, given, same_writes
-        self.repeats = True  # whether the first candidate gives the same result twice
+    def __init__(self, workspace: Workspace, check: Any, reference: RunOnce | None = None, given: Any = None) -> None:
+        self._space, self._reference, self._given = workspace, reference, given
         self.enabled = check is not False
         self._check = check if callable(check) else Close()
         self._close = check if isinstance(check, Close) else Close()
@@ -89,30 +84,36 @@ class Checker:
                 slot.written, slot.scratch = slot in declared, declared.get(slot, False)
         return why
 
-    def verdict(self, run: RunOnce) -> str | None:
-        """Why the candidate is wrong; None if it is right."""
+    def examine(self, run: RunOnce) -> CheckResult:
         assert self._expected is not None
         self._space.reset()
         result = run()
-        if self.enabled and self._own_arrays(result):
-            # A library hands freed memory to the next array, with the last candidate's right answer still in it.
-            self._space.reset()
-            self._poison_unless_shared(result, run())
-            self._space.reset()
-            del result
-            result = run()
         if not self.enabled:
             self._adopt(self._space.changed_inputs())
-            return None
-        if not self._same_writes:
-            why = self._outcome_difference(result, self._expected)
-            self._space.undo_strays()
-            return why
-        why = self._difference(result, self._expected)
-        if strays := self._space.undo_strays():
-            names = ", ".join(slot.name for slot in strays)
-            return f"it changes {names}, which the default does not; if that is working memory, name it in scratch="
-        return why
+            return CheckResult()
+        if self._own_arrays(result):
+            # A library hands freed memory to the next array, with the last candidate's right answer still in it.
+            self._start_over()
+            self._poison_unless_shared(result, run())
+            self._start_over()
+            del result
+            result = run()
+        return self._judged(result, self._expected)
+
+    def _start_over(self) -> None:
+        """Between two runs of one candidate. One that has changed an input is wrong whatever it does next."""
+        self._space.reset()
+
+    def _judged(self, result: Any, expected: Outcome) -> CheckResult:
+        why = self._difference(result, expected)
+        differing = self._differing(expected.written) if why and isinstance(self._check, Close) else []
+        if strays := [slot.name for slot in self._space.undo_strays()]:
+            names = ", ".join(strays)
+            why = f"it changes {names}, which the default does not; if that is working memory, name it in scratch="
+        return CheckResult(why, (*differing, *strays))
+
+    def _differing(self, written: dict[Slot, Any]) -> list[str]:
+        return [s.name for s, copy in written.items() if not s.only_returned and not self._close(s.array, copy)]
 
     def _learn(self, run: RunOnce) -> str | None:
         space, has_reference = self._space, self._reference is not None or self._given is not None
@@ -140,50 +141,52 @@ class Checker:
             self._expected = self._record(run())
         else:
             self._expected = first
-        why = self.verdict(run)
+        why = self.examine(run).why
         if why and POISON in starts.values():
             for slot in (slot for slot in starts if slot.start == POISON):
                 slot.start = None
-            why = self.verdict(run)
-        self.repeats = has_reference or not why
-        if not self.repeats and self._same_writes:
-            raise TuneError(
-                f"The default does not give the same result twice ({why}), so nothing can be checked against it. "
-                "Pass a looser check=kg.close(...), name working memory in scratch=, or pass check=False."
-            )
+            why = self.examine(run).why
+        if why and not has_reference:
+            self._does_not_repeat(why)
         return why if has_reference else None
+
+    def _does_not_repeat(self, why: str) -> None:
+        raise TuneError(
+            f"The default does not give the same result twice ({why}), so nothing can be checked against it. "
+            "Pass a looser check=kg.close(...), name working memory in scratch=, or pass check=False."
+        )
 
     def _adopt(self, slots: list[Slot]) -> None:
         for slot in slots:
             slot.written = True
         for other in self._space.slots:  # an input that shares memory with an output changes along with it
-            if other.saved and not other.written and any(_overlap(other.array, slot.array) for slot in slots):
+            if other.saved and not other.written and any(overlap(other.array, slot.array) for slot in slots):
                 other.written = other.scratch = True
 
     def _own_arrays(self, result: Any) -> list[Any]:
         """The arrays in a result that are not arguments."""
         arrays = filter(is_pooled, arrays_in(result))
-        return [array for array in arrays if not any(_overlap(array, slot.array) for slot in self._space.slots)]
+        return [array for array in arrays if not any(overlap(array, slot.array) for slot in self._space.slots)]
 
     def _adopt_reused(self, result: Any, run: RunOnce) -> None:
         """A buffer that comes back from every call is an output like any argument."""
         self._space.reset()
         again = self._own_arrays(run())
         for array in self._own_arrays(result):
-            if any(_overlap(array, other) for other in again):
+            if any(overlap(array, other) for other in again):
                 slot = self._space.track("the returned buffer", array)
                 slot.written, slot.only_returned, slot.saved = True, True, SavedArray(array)
 
     def _poison_unless_shared(self, first: Any, second: Any) -> None:
         these, those = self._own_arrays(first), self._own_arrays(second)
         for array, others in [(array, those) for array in these] + [(array, these) for array in those]:
-            if not any(_overlap(array, other) for other in others):
+            if not any(overlap(array, other) for other in others):
                 fill(array, POISON)
 
     def _find_quiet_outputs(self, run: RunOnce, result: Any) -> None:
         """An output may already hold the answer, so that no write shows. Integers are a last resort: they may index."""
         quiet = [slot for slot in self._space.slots if self._space.discovers and not slot.written]
-        if self._space.outputs or _comparable(result) is not None:
+        if self._space.outputs or comparable(result) is not None:
             returned = [view_of(leaf)[:5] for leaf in arrays_in(result)]
             groups = [[slot for slot in quiet if slot.view[:5] in returned]]
         else:
@@ -196,7 +199,7 @@ class Checker:
         self._space.reset()
         fill(slot.array, slot.harmless_byte)
         filled = fingerprint(slot.array)
-        overwrites = _attempt(run) is not _RAISED and fingerprint(slot.array) != filled
+        overwrites = attempt(run) is not RAISED and fingerprint(slot.array) != filled
         self._space.undo_strays()
         return overwrites
 
@@ -221,8 +224,8 @@ class Checker:
         return slot.harmless_byte if stale and self._given is None and fingerprint(slot.array) != filled else None
 
     def _repeats(self, run: RunOnce, first: Outcome) -> bool:
-        result = _attempt(run)
-        same = result is not _RAISED and self._close(_comparable(result), _comparable(first.returned))
+        result = attempt(run)
+        same = result is not RAISED and self._close(comparable(result), comparable(first.returned))
         same = same and all(self._close(slot.array, copy) for slot, copy in first.written.items())
         return not self._space.undo_strays() and same
 
@@ -231,8 +234,8 @@ class Checker:
 
     def _returned(self, result: Any) -> Any:
         """A user's check sees the result as it is, unless that is only a launch's handle beside written arrays."""
-        comparable = _comparable(result)
-        return comparable if isinstance(self._check, Close) or (comparable is None and self._space.outputs) else result
+        values = comparable(result)
+        return values if isinstance(self._check, Close) or (values is None and self._space.outputs) else result
 
     def _ask_reference(self) -> Outcome:
         if self._reference is None:
@@ -274,16 +277,6 @@ class Checker:
         rest = {s: copy for s, copy in expected.written.items() if not any(leaf is s.array for leaf in shown)}
         return why or self._written_difference(Outcome(None, rest))
 
-    def _outcome_difference(self, result: Any, expected: Outcome) -> str | None:
-        def outcome(returned: Any, written: list[Any]) -> Any:
-            return returned if returned is not None or not written else written[0] if len(written) == 1 else (*written,)
-
-        slots = self._space.outputs or self._space.changed_inputs()
-        got = outcome(self._returned(result) if _comparable(result) is not None else None, [s.array for s in slots])
-        if got is None:
-            return "it returns no value and changes no array"
-        return self._apply(got, outcome(expected.returned, list(expected.written.values())))
-
     def _written_difference(self, expected: Outcome) -> str | None:
         pairs = [(slot, copy) for slot, copy in expected.written.items() if not slot.only_returned]
         found = ((slot, self._close.difference(slot.array, copy)) for slot, copy in pairs)
@@ -299,12 +292,12 @@ class Checker:
             return " ".join(str(error).split())[:300] or "the check refuses its result"
 
 
-_RAISED = object()
+RAISED = object()
 
 
-def _attempt(run: RunOnce) -> Any:
+def attempt(run: RunOnce) -> Any:
     """A candidate may reject the unusual values of a probe, which only shows that it reads them."""
     try:
         return run()
     except Exception:
-        return _RAISED
+        return RAISED

@@ -1,5 +1,6 @@
 // Kernels that visit every element of one or two arrays of any layout.
-// Every fresh cache pays for compiling them, so loops are not unrolled, and shared parts not inlined.
+// Every fresh cache pays for compiling them, so loops are not unrolled, shared parts are not inlined,
+// and each kernel is a template, which is compiled only when it is asked for.
 #include <kgauge/ptx.cuh>
 
 typedef unsigned long long u64;
@@ -34,7 +35,8 @@ template <class Visit> __device__ inline void walk(const Walk& w, Visit visit) {
   const u64 step = (u64)gridDim.x * blockDim.x;
 #pragma unroll 1
   for (u64 index = w.first + (u64)blockIdx.x * blockDim.x + threadIdx.x; index < w.end; index += step) {
-    const Place place = place_of(w, index);
+    const long long at = (long long)index;
+    const Place place = w.rank == 1 ? Place{w.a + at * w.axes[0].a, w.b + at * w.axes[0].b} : place_of(w, index);
     visit(index, place.a, place.b);
   }
 }
@@ -58,12 +60,12 @@ template <class T> __device__ inline void add_to(T* total, T part) {
 }
 
 // a = b, or a = pattern where there is no b.
-extern "C" __global__ void kg_copy_elements(const __grid_constant__ Walk w, int size, int filling, u64 pattern) {
+template <int = 0> __global__ void kg_copy_elements(const __grid_constant__ Walk w, int size, int filling, u64 pattern) {
   walk(w, [&](u64, char* a, char* b) { store_bits(a, size, filling ? pattern : load_bits(b, size)); });
 }
 
 // Takes `step` off the magnitude's bits of each float that has them from `low` up to `high`.
-extern "C" __global__ void kg_shrink(const __grid_constant__ Walk w, int size, u64 step, u64 low, u64 high) {
+template <int = 0> __global__ void kg_shrink(const __grid_constant__ Walk w, int size, u64 step, u64 low, u64 high) {
   walk(w, [&](u64, char* a, char*) {
     const u64 bits = load_bits(a, size), magnitude = bits & ~(1ull << (8 * size - 1));
     if (low <= magnitude && magnitude < high) store_bits(a, size, bits - step);
@@ -71,7 +73,7 @@ extern "C" __global__ void kg_shrink(const __grid_constant__ Walk w, int size, u
 }
 
 // Each step of the mix can be undone, so a change to any one word always changes the sum.
-extern "C" __global__ void kg_fingerprint(const __grid_constant__ Walk w, int size, u64* total) {
+template <int = 0> __global__ void kg_fingerprint(const __grid_constant__ Walk w, int size, u64* total) {
   u64 sum = 0;
   walk(w, [&](u64 index, char* a, char*) {
     u64 x = load_bits(a, size) + (index + 1) * 0x9e3779b97f4a7c15ull;
@@ -113,7 +115,7 @@ enum Pass { MAGNITUDE, WITHIN_TOLERANCE, EQUAL_INTEGERS };
 
 // `a` is the result and `b` the expected one. A negative `atol` stands for rtol × the mean magnitude of `b`,
 // which an earlier launch has summed, divided by the element count so that it cannot overflow.
-extern "C" __global__ void kg_compare(const __grid_constant__ Walk w, Type a_type, Type b_type, int pass, double rtol,
+template <int = 0> __global__ void kg_compare(const __grid_constant__ Walk w, Type a_type, Type b_type, int pass, double rtol,
                                       double atol, Totals* totals) {
   u64 count = 0;
   if (pass == MAGNITUDE) {

@@ -1,10 +1,12 @@
 """Copies, fills, fingerprints and compares arrays of any layout with kernels, so that no data crosses to the host."""
 
 import contextlib
+import functools
 import math
 import struct
 import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -76,7 +78,7 @@ def word_walk(a: ArrayView, b: ArrayView) -> Walk:
 
 
 def program(name: str) -> Program:
-    return Program(Path(__file__).with_suffix(".cu").read_text(), name, options=("--minimal",), describe=False)
+    return Program(Path(__file__).with_suffix(".cu").read_text(), f"{name}<>", options=("--minimal",), describe=False)
 
 
 @once
@@ -84,9 +86,11 @@ def _kernel(device: int, name: str) -> Function:
     return platform_on(device).load(program(name))
 
 
+@once
 def load_kernels(device: int) -> None:
-    for name in ("kg_copy_elements", "kg_fingerprint", "kg_compare"):
-        _kernel(device, name)
+    """Those that most checks need, side by side."""
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(functools.partial(_kernel, device), ("kg_compare", "kg_fingerprint", "kg_copy_elements")))
 
 
 def _launch(device: int, name: str, words: int, stream: int, *arguments: bytes) -> None:
@@ -115,6 +119,12 @@ def fill_elements(view: ArrayView, byte: int, stream: int) -> None:
         _launch(view.device, "kg_copy_elements", walk.words, stream, walk.pack(), _int(walk.size), _int(1), pattern)
     elif walk.words:
         platform_on(view.device).fill(walk.a, byte, walk.words * walk.size, stream)
+
+
+def shrink_elements(view: ArrayView, step: int, low: int, high: int, stream: int) -> None:
+    walk = Walk(view.pointer, view.pointer, tuple(_merged(_axes(view, view))), view.dtype.itemsize)
+    bounds = (struct.pack("<Q", bits) for bits in (step, low, high))
+    _launch(view.device, "kg_shrink", walk.words, stream, walk.pack(), _int(walk.size), *bounds)
 
 
 class _Totals:

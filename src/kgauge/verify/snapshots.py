@@ -20,6 +20,7 @@ from kgauge.verify import elements
 
 # An array with gaps travels to and from the host in pieces of this size, so that it is never cloned on the device.
 _STAGING_BYTES = 16 << 20
+_MANTISSA_BITS = {"float8_e4m3fn": 3, "float8_e5m2": 2, "float16": 10, "bfloat16": 7, "float32": 23, "float64": 52}
 _BYTES_PER_THREAD, _MAX_THREADS = 4 << 20, 8
 
 
@@ -70,6 +71,36 @@ def fill(array: Any, byte: int) -> None:
         target[...] = np.frombuffer(bytes([byte]) * target.itemsize, target.dtype)[0]
 
 
+def shrink(array: Any) -> None:
+    """Take a quarter to a third off each float. Signs, order, zeros and infinities stay, and so do most domains."""
+    view, stream = settled_view(array)
+    if view.dtype.kind != "f":
+        return
+    view, mantissa, sign = _distinct(view), _MANTISSA_BITS[view.dtype.name], 1 << view.dtype.bits - 1
+    step, low, high = 1 << mantissa - 1, 1 << mantissa, sign - (1 << mantissa)
+    if view.device != HOST:
+        elements.shrink_elements(view, step, low, high, stream)
+    else:
+        bits = _host_elements(view)
+        magnitude = bits & (sign - 1)
+        np.subtract(bits, step, out=bits, where=(low <= magnitude) & (magnitude < high))
+
+
+def scramble(array: Any) -> None:
+    """Reverse floats. Give all other elements the value of the first, which is valid also as an index or a count."""
+    view, stream = settled_view(array)
+    view, saved = _distinct(view), SavedArray(array)
+    source = saved.packed._replace(strides=(0,) * len(view.shape))
+    if view.dtype.kind == "f":
+        last = saved.packed.byte_range()[1] - view.dtype.itemsize
+        source = source._replace(pointer=last, strides=tuple(-stride for stride in saved.packed.strides))
+    if view.device == HOST:
+        _host_elements(view)[...] = _host_elements(source)
+    elif saved.on_device:
+        elements.copy_words(view.device, elements.word_walk(view, source), stream)
+        platform_on(view.device).synchronize(stream)
+
+
 def clone(array: Any) -> Any:
     """A dense copy with the same order of axes: in the array's library if kgauge can allocate there, else in NumPy."""
     library, (view, stream) = library_of(array), settled_view(array)
@@ -105,7 +136,7 @@ class SavedArray:
         if not self.on_device:
             self._memory = _host_memory(self._view.nbytes)
         pointer = self._memory.pointer if hasattr(self._memory, "pointer") else view_of(self._memory).pointer
-        self._packed = self._packed_at(pointer)
+        self.packed = self._packed_at(pointer)
         self._transfer(stream, saving=True)
 
     def restore(self) -> None:
@@ -127,7 +158,7 @@ class SavedArray:
         def ordered(packed: ArrayView) -> tuple[ArrayView, ArrayView]:
             return (packed, self._view) if saving else (self._view, packed)
 
-        target, source = ordered(self._packed)
+        target, source = ordered(self.packed)
         if target.device == HOST:
             _host_elements(target)[...] = _host_elements(source)
             return
@@ -139,7 +170,7 @@ class SavedArray:
             return
         staging = self._platform.allocate(min(_STAGING_BYTES, target.nbytes))
         for start in range(0, target.nbytes, _STAGING_BYTES):
-            nbytes, host = min(_STAGING_BYTES, target.nbytes - start), self._packed.pointer + start
+            nbytes, host = min(_STAGING_BYTES, target.nbytes - start), self.packed.pointer + start
             walk = elements.word_walk(*ordered(self._packed_at(staging.pointer - start)))
             if not saving:
                 self._platform.copy(staging.pointer, host, nbytes, stream)

@@ -3,7 +3,7 @@
 import numbers
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from kgauge.verify.snapshots import settled_view
 
 Check = Callable[[Any, Any], bool]
 """Takes a result and the expected one."""
+CheckOption = Check | Literal[False] | None
 
 _RTOL = {
     "float64": 1e-9,
@@ -103,6 +104,11 @@ class Close:
             finite = np.abs(want[np.isfinite(want)])
             atol = rtol * float((finite / max(finite.size, 1)).sum()) if self.atol is None else self.atol
             return int(np.count_nonzero(~np.isclose(got, want, rtol, atol, equal_nan=True)))
+
+
+def refuse_bad_check(check: object) -> None:
+    if not (check is None or check is False or callable(check)):
+        raise InputError(f"check must be kg.close(), a function of two results or False, but is {check!r:.80}.")
 
 
 def _brief(value: Any) -> str:

@@ -8,6 +8,7 @@ from kgauge.runtime.arrays.libraries import is_native, library_of, view_of
 from kgauge.runtime.arrays.nested import arrays_by_name
 from kgauge.runtime.arrays.view import is_jax
 from kgauge.runtime.device import HOST
+from kgauge.verify.random_state import RandomState
 from kgauge.verify.snapshots import SavedArray, fill, fingerprint
 
 POISON = 0xFF  # NaN in every float format, and −1 or the largest value in an integer
@@ -69,7 +70,7 @@ class Workspace:
     def __init__(
         self, named: Mapping[str, Any], roles: Roles, setup: Callable[[], Any] | None = None, *, on_device: bool = False
     ) -> None:
-        self._setup = setup
+        self._setup, self._random = setup, RandomState(named)
         self.slots: list[Slot] = []
         self.discovers = roles.writes is None
         for name, array in arrays_by_name(named).items():
@@ -112,6 +113,7 @@ class Workspace:
         if self._setup:
             self._setup()
             self.undo_strays()
+        self._random.restore()  # so that work which draws random numbers can be checked too
         due = [slot for slot in self.slots if slot.written and slot not in leave]
         fills = {s: 0 if s.zeroed else None if s.start == POISON and not poison else s.start for s in due}
         for slot in (slot for slot, byte in fills.items() if byte is None):
@@ -126,6 +128,7 @@ class Workspace:
 
     def restore_all(self) -> list[Slot]:
         """Leave the arrays as they were found. It gives those that changed and had not been saved."""
+        self._random.restore()
         self.undo_strays()
         for slot in self.slots:
             if slot.written:

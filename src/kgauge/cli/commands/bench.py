@@ -21,6 +21,7 @@ from kgauge.cli.outputs import STDOUT, Outputs, termination_as_interrupt
 from kgauge.display.table import one_line
 from kgauge.display.text import show
 from kgauge.measure.options import CACHES, MODES, TIMERS, Options
+from kgauge.measure.side_by_side import DOUBTS
 from kgauge.measure.timers.choice import choose_timer
 from kgauge.suite.bench_table import bench_report
 from kgauge.suite.benchmark_file import BenchmarkPoint, load_points
@@ -44,6 +45,7 @@ def command(
     json: Annotated[Path | None, typer.Option(help="Write the results here as JSON; - is standard output.")] = None,
     csv: Annotated[Path | None, typer.Option(help="Write the results here as CSV; - is standard output.")] = None,
     quiet: Annotated[bool, typer.Option("--quiet", help="Print no tables.")] = False,
+    strict: Annotated[bool, typer.Option("--strict", help=f"Exit 1 on {' and '.join(DOUBTS)} too.")] = False,
 ) -> None:
     """Time every benchmark in FILE. Exits 1 if a row fails or is wrong."""
     outputs = Outputs(file, json, csv)
@@ -81,7 +83,10 @@ def command(
                             outputs.write(path, render(results))
                 finally:
                     show(() if quiet else bench_report(results))
-    if any(row.status in ("failed", "wrong") for row in latest[0].rows):
+    doubtful = [row.label for row in latest[0].rows if strict and row.warnings.keys() & DOUBTS]
+    if doubtful:
+        print(one_line(f"kgauge: --strict fails on {', '.join(doubtful)}."), file=sys.stderr)
+    if doubtful or any(row.status in ("failed", "wrong") for row in latest[0].rows):
         raise typer.Exit(CHECK_FAILED)
 
 

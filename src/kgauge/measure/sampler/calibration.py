@@ -9,15 +9,16 @@ landed, which takes about 0.2 µs after a flush, and CUPTI does not count that w
 
 import functools
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from kgauge.cupti.holder import holder_of
 from kgauge.errors import MeasureError
+from kgauge.measure.sampler.graphs import Graphs
 from kgauge.measure.sampler.harness import Harness, Job
+from kgauge.measure.sampler.inspection import run_untimed
 from kgauge.measure.timers.brackets import SLOTS
 from kgauge.measure.timers.kernels import Launcher, Words, kernels_on
-from kgauge.measure.work import capture
 from kgauge.runtime.arrays.libraries import ArrayLibrary
 from kgauge.runtime.bounded import BoundedDict
 from kgauge.stats.location import trimmed_mean
@@ -63,28 +64,29 @@ def _measure(
 ) -> Calibration:
     kernels, word = kernels_on(harness.platform), Words(harness.platform, 1)
 
-    def graph_of(launches: Sequence[Launcher], libraries: Sequence[ArrayLibrary]) -> Callable[[], None]:
-        def launch_all(side: int) -> None:
-            for launch in launches:
-                launch(side, word.address(0))
+    def launch_all(launches: Sequence[Launcher], on: int) -> None:
+        for launch in launches:
+            launch(on, word.address(0))
 
-        return functools.partial(capture(launch_all, harness.platform, libraries).launch, stream)
-
-    def readings(work: Callable[[], None], count: int, flush: bool) -> list[float]:
-        work()
-        job, found = Job(work, flush=flush, host_ns=20e3), list[float]()
+    def readings(job: Job, count: int) -> list[float]:
+        run_untimed(job, harness.platform)
+        found = list[float]()
         for _ in range(_ATTEMPTS):
             found += [sample.reading.raw_us for sample in harness.run([job] * count, timer, stream)[1:] if sample]
             if len(found) > count // 2:
                 return found
-        raise no_valid_samples(timer)
+        raise job.error or no_valid_samples(timer)
 
-    graphs = (graph_of([kernels.empty] * count, ()) for count in (_FEW, _MANY))
-    few, many = (statistics.median(readings(graph, _SLOPE_SAMPLES + 1, False)) for graph in graphs)
-    floor_us = max((many - few) / (_MANY - _FEW), _SMALLEST_US)
+    def graph_us(count: int) -> float:
+        graph = harness.platform.capture(functools.partial(launch_all, [kernels.empty] * count))
+        return statistics.median(readings(Job(functools.partial(graph.launch, stream)), _SLOPE_SAMPLES + 1))
+
+    floor_us = max((graph_us(_MANY) - graph_us(_FEW)) / (_MANY - _FEW), _SMALLEST_US)
     nodes = [kernels.empty, kernels.stamp] if chain else [kernels.stamp]
-    work = functools.partial(kernels.stamp, stream, word.address(0)) if graph_by is None else graph_of(nodes, graph_by)
-    found = [us for _ in range(_BATCHES) for us in readings(work, SLOTS, flush)]
+    job = Job(functools.partial(kernels.stamp, stream, word.address(0)), flush=flush)
+    if graph_by is not None:
+        Graphs(harness.platform, stream).replay_in(job, functools.partial(launch_all, nodes), graph_by)
+    found = [us for _ in range(_BATCHES) for us in readings(job, SLOTS)]
     # The mean of the middle half resolves less than one step of the clock, which a median cannot.
     return Calibration(trimmed_mean(found, len(found) // 4) - len(nodes) * floor_us, floor_us)
 

@@ -57,12 +57,12 @@ class Job:
         self.attempt(self.setup)
         return self.attempt(self.work)
 
-    def note_gate(self, held: bool) -> None:
+    def note_gate(self, held: bool, strays: float) -> None:
         """A stray leak is a pause of the host. Many mean that the work waits for the GPU, which a gate forbids."""
         self.held += held
         self.leaks += not held
         self.leaks_in_a_row = 0 if held else self.leaks_in_a_row + 1
-        if self.leaks_in_a_row >= _LEAKS_IN_A_ROW or self.leaks >= _LEAKS_IN_A_ROW + self.held / 3:
+        if self.leaks_in_a_row >= _LEAKS_IN_A_ROW or self.leaks > max(2, 1 + strays * self.held):
             self.gated = False
 
 
@@ -86,6 +86,10 @@ class Flusher:
 
     def __call__(self, stream: int) -> None:
         self._write(stream, self._buffer.pointer, self._nbytes // 16)
+        self.evict(stream)
+
+    def evict(self, stream: int) -> None:
+        """The reading alone, which takes longer the more L2 has to write back."""
         self._read(stream, self._buffer.pointer + self._nbytes, self._nbytes // 16)
 
 
@@ -110,8 +114,13 @@ class Harness:
             self._timers[name] = TIMER_CLASSES[name](self.platform)
         return self._timers[name]
 
-    def run(self, jobs: Sequence[Job], timer_name: str, stream: int) -> list[Sample | None]:
-        """One sample of each job, at most SLOTS. None stands for one that failed, or that the gate did not hold."""
+    def run(
+        self, jobs: Sequence[Job], timer_name: str, stream: int, line_up: Callable[[], Any] | None = None
+    ) -> list[Sample | None]:
+        """One sample of each job, at most SLOTS. None stands for one that failed, or that the gate did not hold.
+
+        `line_up` queues a wait for other ranks behind the gate.
+        """
         timer = self.timer(timer_name)
         gate = self.gate if self.on_gpu and timer.gated else None
         flush = flusher_on(self.platform) if self.on_gpu and any(job.flush for job in jobs) else None
@@ -123,7 +132,7 @@ class Harness:
                         settle(job.attempt_call())
                     job.attempt(job.setup)
                     bracket = job, timer, gate if job.gated else None, flush if job.flush else None
-                    host_times_us.append(_bracket(*bracket, slot, stream))
+                    host_times_us.append(_bracket(*bracket, line_up, slot, stream))
                 self.throttled_by = monitor_of(self.platform).throttled_by()  # while the GPU is still busy
             finally:
                 self.platform.synchronize()
@@ -135,7 +144,15 @@ class Harness:
         ]
 
 
-def _bracket(job: Job, timer: Timer, gate: Gate | None, flush: Flusher | None, slot: int, stream: int) -> float | None:
+def _bracket(
+    job: Job,
+    timer: Timer,
+    gate: Gate | None,
+    flush: Flusher | None,
+    line_up: Callable[[], Any] | None,
+    slot: int,
+    stream: int,
+) -> float | None:
     """The host's time for the work, or None if the sample is void."""
     # A bias holds only if every bracket meets the same state, so all that leads up to it waits behind the gate too.
     pause = kernels_on(timer.platform).delay if gate and timer.calibrated else None
@@ -148,6 +165,8 @@ def _bracket(job: Job, timer: Timer, gate: Gate | None, flush: Flusher | None, s
         if pause:
             if flush:
                 flush(stream)
+            if line_up:
+                line_up()
             timer.start(slot, stream)  # a rehearsal, since the flush evicts the bracket's own code and memory
             timer.stop(slot, stream)
             pause(stream, _PAUSE_NS)
@@ -160,7 +179,7 @@ def _bracket(job: Job, timer: Timer, gate: Gate | None, flush: Flusher | None, s
         held = gate.open() if gate else True
     timer.finish(slot, stream, result if job.dispatches_later else None)
     if gate:
-        job.note_gate(held)
+        job.note_gate(held, gate.strays)
     if not held or job.error is not None:
         return None
     job.host_ns = (job.host_ns + host_ns) / 2

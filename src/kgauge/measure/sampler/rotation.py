@@ -13,6 +13,7 @@ from kgauge.runtime.platform import Platform
 _L2_MULTIPLE = 4  # L2 does not evict in strict order of age, so a ring just above its size would still hit
 _MAX_COPIES, _MAX_RING_BYTES = 256, 4 << 30
 _MIN_CALLS, _MAX_FILL_CALLS, _SAMPLE_US = 2, 32, 1000.0
+_SIM_COPIES = 4
 _ALIGNMENT = 256
 
 
@@ -49,7 +50,9 @@ class Copies:
         return sum(min(nbytes, high - low) for (low, high), nbytes in ranges.items())
 
     def affordable(self, value: Any) -> int:
-        """How many copies to make at most. That of a view with gaps takes the room of the gaps too."""
+        """How many copies of these arrays may exist at once. A view with gaps takes the room of the gaps too."""
+        if self._platform.simulated:
+            return _SIM_COPIES
         spanned = sum(high - low for low, high in (view_of(array).byte_range() for array in self.arrays(value)))
         return _MAX_RING_BYTES // max(spanned, 1)
 

@@ -1,61 +1,78 @@
 """Draws samples from several callables in turn, so that drift falls on all of them alike."""
 
+import contextlib
+import dataclasses
 import functools
-import itertools
 import random
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
-from kgauge.errors import InputError, MeasureError
+from kgauge.errors import CompileError, CuptiError, InputError, MeasureError, SetupError
 from kgauge.measure.measurement import Measurement
 from kgauge.measure.options import Options
 from kgauge.measure.sampler.calibration import calibrate, no_valid_samples
+from kgauge.measure.sampler.conditions import Conditions, Needs, choose_conditions
+from kgauge.measure.sampler.graphs import Graphs
 from kgauge.measure.sampler.harness import Harness, Job, borrow_harness
-from kgauge.measure.sampler.inspection import capture_checked, inspect, run_untimed, why_no_graph
-from kgauge.measure.sampler.rotation import Copies, plan_ring
-from kgauge.measure.sampler.series import Series
+from kgauge.measure.sampler.inspection import check_replay, inspect, run_untimed, why_no_graph
+from kgauge.measure.sampler.ranks import Ranks, ranks_of
+from kgauge.measure.sampler.rotation import Copies
+from kgauge.measure.sampler.series import Series, UserCall
+from kgauge.measure.sampler.write_back import write_back_us
 from kgauge.measure.timers.brackets import SLOTS
-from kgauge.measure.timers.choice import TimerChoice, announced, choose_timer
+from kgauge.measure.timers.choice import announced, choose_timer
+from kgauge.measure.timers.cupti_timer import others_launch
 from kgauge.measure.work import bind, cannot_capture, capturing_libraries, dispatches_later, in_turn, settle
-from kgauge.runtime.arrays.libraries import ArrayLibrary, current_stream, view_of
+from kgauge.runtime.arrays.libraries import current_stream, view_of
 from kgauge.runtime.arrays.nested import arrays_in
 from kgauge.runtime.nvml import monitor_of
 from kgauge.runtime.platform import Platform
 from kgauge.runtime.selection import default_platform
+from kgauge.verify.random_state import random_state_kept
 
-_QUEUE_LAUNCHES = 512  # the host blocks once about a thousand launches wait on a stream
 _MAX_FRUITLESS_PASSES = 8
-_SIM_COPIES = 4
+_SHORTEST_WATCH_S, _LONGEST_WATCH_S = 0.002, 0.05
 
 
 class Sampler:
-    """`arrays` is anything that holds the work's arrays. They choose the device and the stream."""
+    """`arrays` is anything that holds the work's arrays. They choose the device and the stream.
 
-    def __init__(self, options: Options, arrays: Any = (), platform: Platform | None = None) -> None:
+    All entries of a draw are measured under the same `Conditions`. When those change, earlier samples are forgotten.
+    """
+
+    def __init__(self, options: Options, arrays: Any = (), platform: Platform | None = None, group: Any = None) -> None:
         found = arrays_in(arrays)
         self.options = options
         self.platform = platform or default_platform(found)
         self.stream = current_stream(self.platform.device, found)
         if self.platform.is_capturing(self.stream):
             raise MeasureError("Nothing can be timed while a graph is being captured. Measure before the capture.")
+        self.ranks = ranks_of(group, self.platform)
+        self.restarts = 0  # samples that were drawn at two values of this cannot be compared
         self._choice = choose_timer(options.timer, self.platform)
-        self._copies = Copies(self.platform, self.stream)
+        self._copies, self._graphs = Copies(self.platform, self.stream), Graphs(self.platform, self.stream)
+        self._random_state = random_state_kept(arrays)
         self._entries: list[Series] = []
+        self._conditions: Conditions | None = None
+        self._capturable = self._gated = True
         self._shuffle = random.Random(0).shuffle
         self._sustained = False
 
     @property
     def timer(self) -> str:
-        return self._choice.name
+        return (self._conditions.timer if self._conditions else self._choice).name
 
     def __enter__(self) -> Self:
+        self._random_state.__enter__()
         return self
 
     def __exit__(self, *exception: object) -> None:
         for entry in self._entries:
             self.release(entry)
-        self._copies = Copies(self.platform, self.stream)
+        del self._copies, self._graphs
+        self._random_state.__exit__(None, None, None)
 
     def add(
         self,
@@ -66,58 +83,59 @@ class Sampler:
         setup: Callable[[], Any] | None = None,
     ) -> Series:
         """Warm `fn` up and find out what it does. `setup` runs before each of its calls, after the shared one."""
-        job = Job(bind(fn, args, kwargs), in_turn(self.options.setup, setup), flush=self.options.cache == "cold")
-        if self.options.cache == "rotate" and not self._copies.arrays((args, kwargs)):
+        job, rotates = Job(bind(fn, args, kwargs), in_turn(self.options.setup, setup)), self.options.cache == "rotate"
+        if rotates and not all(self.ranks.gather(bool(self._copies.arrays((args, kwargs))))):
             raise InputError('cache="rotate" copies the arrays in args, and there are none on the device. Pass them.')
         with borrow_harness(self.platform) as harness:
-            result = run_untimed(job, self.platform)
+            result = self.ranks.together(lambda: run_untimed(job, self.platform))
             arrays = arrays_in((args, kwargs, result))
-            libraries = capturing_libraries(self.platform, arrays)
-            dtypes = (view_of(array).dtype for array in arrays)
-            float_bits = {8 * dtype.itemsize for dtype in dtypes if dtype.kind == "f"}
-            call_bytes = self._copies.nbytes(arrays) if self.options.cache == "rotate" else 0
             job.dispatches_later = dispatches_later(result)
             asynchronous = harness.on_gpu and job.dispatches_later
+            libraries = [] if asynchronous else capturing_libraries(self.platform, arrays)
+            dtypes = (view_of(array).dtype for array in arrays)
+            float_bits = {8 * dtype.itemsize for dtype in dtypes if dtype.kind == "f"}
+            for_rotation = (self._copies.nbytes(arrays), self._copies.affordable(arrays)) if rotates else (0, 0)
             del result, arrays  # they may fill most of the memory
-            entry = Series(job, inspect(job, self.platform, self.stream), float_bits)
-            if asynchronous and entry.seen.launches is None:
-                entry.seen.other_streams, entry.seen.unchecked_because = 1, ""
-            if self.options.cache == "rotate":
-                self._rotate(entry, fn, args, kwargs or {}, call_bytes)
-            entry.seen.queue_overflows = (entry.seen.launches or 0) * entry.calls_per_sample > _QUEUE_LAUNCHES
-            if self._wants_graph(entry):
-                try:
-                    self._capture(entry, [] if asynchronous else libraries, harness)
-                except MeasureError:
-                    if self.options.mode == "graph":
-                        raise
-        if entry.seen.other_streams and entry.graph_by is None and self._choice.detected:
-            name = "host" if entry.seen.launches is None else "cupti"
-            self._choice = announced(TimerChoice(name, "the work uses another stream than the current one"))
+            seen = self.ranks.together(lambda: inspect(job, self.platform, self.stream))
+        if asynchronous and seen.launches is None:
+            seen.other_streams, seen.unchecked_because = 1, ""
+        needs = self.ranks.gather(Needs(seen.launches, bool(seen.other_streams), bool(job.setup), *for_rotation))
+        self._entries.append(
+            Series(UserCall(fn, args, kwargs or {}, job.setup), job, seen, needs, float_bits, libraries)
+        )
+        return self._entries[-1]
+
+    def add_like(self, model: Series, call: UserCall, host_us: float) -> Series:
+        """Without a look at it: it has run already, and is taken to use the GPU as `model` does."""
+        setup = in_turn(self.options.setup, call.setup)
+        job = Job(bind(*call[:3]), setup, host_ns=1e3 * host_us)
+        seen = dataclasses.replace(model.seen, throttled_by=set())
+        needs = [each._replace(launches=None) for each in model.needs]
+        entry = Series(call._replace(setup=setup), job, seen, needs, model.float_bits, model.libraries, warm=True)
         self._entries.append(entry)
         return entry
 
     def draw(self, entries: Sequence[Series], count: int) -> None:
         """Give each entry `count` more samples. One that raises keeps the error and drops out."""
-        wanted = {entry: len(entry.samples_us) + count for entry in entries}
         with borrow_harness(self.platform) as harness:
-            self._begin(harness, [entry for entry in wanted if entry.error is None])
-            fruitless = 0
-            while missing := {e: n - len(e.samples_us) for e, n in wanted.items() if _lacks(e, n)}:
-                before = sum(len(entry.samples_us) for entry in missing)
-                for batch in _batches(self._rounds(missing)):
-                    self._take(harness, batch)
-                fruitless = fruitless + 1 if sum(len(entry.samples_us) for entry in missing) == before else 0
-                if fruitless > _MAX_FRUITLESS_PASSES:
-                    raise no_valid_samples(self.timer)
+            self._begin(harness, entries)
+            while not self._fill(harness, {entry: len(entry.samples_us) + count for entry in entries}):
+                self.restarts += 1
+                for entry in entries:
+                    entry.forget()
+                self._begin(harness, entries)
 
     def warm_up(self, entries: Sequence[Series]) -> None:
-        """Calibrate, and load the card if asked to. `draw` does so too; call this first to keep it off a budget."""
+        """Capture, calibrate and load the card. `draw` does so too; call this first to keep it off a budget."""
         with borrow_harness(self.platform) as harness:
             self._begin(harness, entries)
 
     def measurement(self, entry: Series) -> Measurement:
         """Raises the entry's error, if it has one."""
+        if not (entry.error or self.platform.simulated):
+            with borrow_harness(self.platform) as harness:
+                entry.seen.other_threads = self._other_threads
+                self._time_write_back(harness, entry)
         if entry.error:
             raise entry.error
         entry.seen.other_processes = monitor_of(self.platform).other_processes()
@@ -125,51 +143,95 @@ class Sampler:
 
     def release(self, entry: Series) -> None:
         """Free the entry's graph and arguments. Its samples stay."""
-        entry.job.work, entry.job.setup, entry.captured = _released, None, None
+        entry.call, entry.job.work, entry.job.setup, entry.captured = None, _released, None, None
 
-    def _rotate(
-        self, entry: Series, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], call_bytes: int
-    ) -> None:
-        job, info = entry.job, self.platform.info
-        max_calls = _SIM_COPIES if self.platform.simulated else _QUEUE_LAUNCHES // (entry.seen.launches or 2)
-        max_calls = min(max_calls, self._copies.affordable((args, kwargs)))
-        ring = plan_ring(call_bytes, info.l2_bytes, call_bytes / info.peak_bytes_per_s * 1e6, max_calls)
-        job.work, job.flush = self._copies.rotating(fn, args, kwargs, ring), not ring.exceeds_l2
-        entry.calls_per_sample = ring.calls
-        self.platform.synchronize()
-        run_untimed(job, self.platform)  # the allocator grows to hold the results
+    @functools.cached_property
+    def _other_threads(self) -> bool:
+        if threading.active_count() > 1:
+            longest_us = max(max(entry.samples_us, default=0) for entry in self._entries)
+            seconds = min(max(2 * longest_us / 1e6, _SHORTEST_WATCH_S), _LONGEST_WATCH_S)
+            with contextlib.suppress(CuptiError, SetupError, CompileError):  # which `streams_unchecked` reports
+                return others_launch(self.platform, self.stream, seconds)
+        return False
 
-    def _wants_graph(self, entry: Series) -> bool:
-        """A gate hides the host as well as a graph does, until the launches no longer fit behind it."""
-        if self.options.mode == "auto":  # a graph would not see what a set-up rebinds
-            return entry.seen.queue_overflows and entry.job.setup is None and not entry.seen.other_streams
-        return self.options.mode == "graph"
-
-    def _capture(self, entry: Series, libraries: list[ArrayLibrary], harness: Harness) -> None:
-        job, work = entry.job, entry.job.work
-        if cause := why_no_graph(job, entry.seen, libraries, harness, self.stream):
-            raise cannot_capture(cause)
-        if job.setup and harness.on_gpu:  # a capture calls the work, though nothing runs
-            job.setup()
-        launches = (entry.seen.launches or 0) * entry.calls_per_sample
-        graph = capture_checked(lambda _: work(), launches, libraries, harness, self.stream, job.setup)
-        job.work = functools.partial(graph.launch, self.stream)
-        entry.graph_by, entry.captured, entry.seen.queue_overflows = libraries, work, False
-        run_untimed(job, self.platform)
+    def _time_write_back(self, harness: Harness, entry: Series) -> None:
+        nbytes, calls = self.options.nbytes, entry.calls_per_sample
+        if nbytes and entry.job.flush and self.timer != "host" and not self.ranks.in_step:
+            found_us = write_back_us(harness, entry.job, self.stream, nbytes * calls, entry.median_us * calls)
+            entry.write_back_us = found_us and found_us / calls
 
     def _begin(self, harness: Harness, entries: Sequence[Series]) -> None:
+        while needs := [each for entry in self._entries if entry.error is None for each in entry.needs]:
+            able = {"capturable": self._capturable, "gated": self._gated}
+            chosen = choose_conditions(self.options, self._choice, needs, self.platform.info, **able)
+            self.restarts += self._conditions not in (None, chosen)
+            self._conditions = chosen
+            if not (due := next((e for e in entries if e.error is None and e.conditions != chosen), None)):
+                break
+            try:
+                self._arrange(harness, due, chosen)
+            except Exception as error:
+                refused = all(self.ranks.gather(isinstance(error, MeasureError)))
+                if refused and chosen.graph and self.options.mode == "auto":
+                    self._capturable = False
+                else:
+                    due.job.error = error
+                continue
+            self._calibrate(harness, due, chosen)
         for entry in entries:
             entry.job.rewarm = self.options.cache == "warm" and len(self._entries) > 1
-            if entry.timer is None:
-                chain = entry.graph_by is not None and entry.seen.kernels * entry.calls_per_sample > 1
-                entry.calibration = calibrate(
-                    harness, self.timer, self.stream, flush=entry.job.flush, graph_by=entry.graph_by, chain=chain
-                )
-                entry.resolution_us = harness.timer(self.timer).resolution_us / entry.calls_per_sample
-                entry.timer = self._choice
         if entries and self.options.sustain_s and not self._sustained:
             self._sustained = True
-            _sustain([entry.job for entry in entries], self.options.sustain_s, self.platform)
+            _sustain([entry.job for entry in entries], self.options.sustain_s, self.platform, self.ranks)
+
+    def _arrange(self, harness: Harness, entry: Series, conditions: Conditions) -> None:
+        """Make the entry's job from its call."""
+        fn, args, kwargs, setup = entry.call or _released()
+        job, together = entry.job, self.ranks.together
+        entry.forget()
+        entry.conditions, entry.captured = None, None
+        entry.seen.queue_overflows = any(conditions.overflows(each.launches) for each in entry.needs)
+        job.work, job.setup, job.flush = bind(fn, args, kwargs), setup, conditions.flush
+        job.gated &= conditions.gated
+        if ring := conditions.ring:
+            job.work = together(lambda: self._copies.rotating(fn, args, kwargs, ring))
+            self.platform.synchronize()
+            together(lambda: run_untimed(job, self.platform))  # the allocator grows to hold the results
+        if conditions.graph:
+            work, launches = job.work, (entry.seen.launches or 0) * conditions.calls
+            if cause := why_no_graph(job, entry.seen, entry.libraries, harness, self.stream, self.ranks):
+                raise cannot_capture(cause)
+            if setup and harness.on_gpu:  # a capture calls the work, though nothing runs
+                together(setup)
+            together(lambda: self._graphs.replay_in(job, lambda stream: work(), entry.libraries))
+            together(lambda: check_replay(job, launches, self.platform, self.stream))
+            entry.captured, entry.seen.queue_overflows = work, False
+
+    def _calibrate(self, harness: Harness, entry: Series, conditions: Conditions) -> None:
+        timer, graph_by = announced(conditions.timer).name, entry.libraries if conditions.graph else None
+        chain = conditions.graph and entry.seen.kernels * conditions.calls > 1
+        own = calibrate(harness, timer, self.stream, flush=conditions.flush, graph_by=graph_by, chain=chain)
+        entry.calibration, resolution_us = min(self.ranks.gather((own, harness.timer(timer).resolution_us)))
+        entry.conditions, entry.resolution_us = conditions, resolution_us / conditions.calls
+
+    def _fill(self, harness: Harness, wanted: Mapping[Series, int]) -> bool:
+        """False if it must start again, because some samples were taken with a gate that later ones lack."""
+        fruitless = 0
+        while missing := {e: n - len(e.samples_us) for e, n in wanted.items() if _lacks(e, n)}:
+            before, order = sum(len(entry.samples_us) for entry in missing), list(self._rounds(missing))
+            for start in range(0, len(order), SLOTS):
+                gated = [entry for entry in missing if entry.job.gated]
+                self._take(harness, order[start : start + SLOTS])
+                lost = [entry for entry in gated if not entry.job.gated]
+                if any(entry.seen.queue_overflows for entry in lost):
+                    self._gated = False
+                    return False
+                if any(entry.job.held for entry in lost):  # it held the calls that do not wait, and those alone
+                    return False
+            fruitless = fruitless + 1 if sum(len(entry.samples_us) for entry in missing) == before else 0
+            if fruitless > _MAX_FRUITLESS_PASSES:
+                raise no_valid_samples(self.timer)
+        return True
 
     def _rounds(self, missing: Mapping[Series, int]) -> Iterator[Series]:
         # An entry's first sample is warm-up, since it is the first to meet this gate and bracket.
@@ -180,8 +242,7 @@ class Sampler:
             yield from due
 
     def _take(self, harness: Harness, batch: Sequence[Series]) -> None:
-        assert batch[0].timer is not None
-        samples = harness.run([entry.job for entry in batch], batch[0].timer.name, self.stream)
+        samples = self.ranks.sample(harness, [entry.job for entry in batch], self.timer, self.stream)
         for entry, sample in zip(batch, samples, strict=True):
             entry.seen.throttled_by |= harness.throttled_by
             if sample and entry.warm:
@@ -193,25 +254,18 @@ def _lacks(entry: Series, count: int) -> bool:
     return entry.error is None and len(entry.samples_us) < count
 
 
-def _batches(order: Iterator[Series]) -> Iterator[list[Series]]:
-    """Runs of samples that share a timer and fit its slots."""
-    for _, run in itertools.groupby(order, lambda entry: entry.timer):
-        entries = list(run)
-        yield from (entries[start : start + SLOTS] for start in range(0, len(entries), SLOTS))
-
-
-def _sustain(jobs: Sequence[Job], seconds: float, platform: Platform) -> None:
+def _sustain(jobs: Sequence[Job], seconds: float, platform: Platform, ranks: Ranks) -> None:
     """Keep the card busy. The calls between two waits double until they take 10 ms, so little is queued at the end."""
     deadline, calls = time.monotonic() + seconds, 1
-    while (started := time.monotonic()) < deadline:
+    while ranks.agreed((started := time.monotonic()) < deadline):
         for job in jobs:
             results = None
             for _ in range(calls):
                 results = job.attempt_call()
             settle(results)
         platform.synchronize()
-        calls *= 2 if time.monotonic() - started < 0.005 else 1
+        calls *= ranks.agreed(2 if time.monotonic() - started < 0.005 else 1)
 
 
-def _released() -> None:
+def _released() -> NoReturn:
     raise MeasureError("This entry was released, and cannot be sampled again.")

@@ -2,33 +2,49 @@
 
 import dataclasses
 import statistics
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from kgauge.measure.measurement import Measurement
 from kgauge.measure.options import Options
 from kgauge.measure.sampler.calibration import Calibration
+from kgauge.measure.sampler.conditions import Conditions, Needs
 from kgauge.measure.sampler.harness import Job, Sample
 from kgauge.measure.sampler.warnings import Circumstances, warnings_for
-from kgauge.measure.timers.choice import TimerChoice
 from kgauge.runtime.arrays.libraries import ArrayLibrary
 from kgauge.runtime.device import peak_flops_per_s
 from kgauge.runtime.platform import Platform
+from kgauge.stats.uneven import slow_count
+
+
+class UserCall(NamedTuple):
+    fn: Callable[..., Any]
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    setup: Callable[[], Any] | None
 
 
 @dataclasses.dataclass(eq=False)
 class Series:
-    job: Job
+    call: UserCall | None  # None once it is released
+    job: Job  # the call as the conditions want it
     seen: Circumstances
+    needs: list[Needs]  # each rank's
     float_bits: set[int]
-    calls_per_sample: int = 1
-    graph_by: list[ArrayLibrary] | None = None  # None in loop mode
+    libraries: list[ArrayLibrary]  # those that could capture it
+    # A draw fixes these.
+    conditions: Conditions | None = None
     captured: object = None  # the work that the graph replays, which keeps its arrays alive
-    # These three are fixed by the first draw.
-    timer: TimerChoice | None = None
     calibration: Calibration = dataclasses.field(default_factory=Calibration)
     resolution_us: float = 0.0
     warm: bool = False
+    write_back_us: float | None = None
     samples_us: list[float] = dataclasses.field(default_factory=list)
     taken: list[Sample] = dataclasses.field(default_factory=list)
+
+    @property
+    def calls_per_sample(self) -> int:
+        return self.conditions.calls if self.conditions else 1
 
     @property
     def error(self) -> Exception | None:
@@ -43,13 +59,30 @@ class Series:
     def at_floor(self) -> bool:
         return self.median_us <= self.calibration.floor_us / self.calls_per_sample
 
+    @property
+    def is_idle(self) -> bool:
+        """Whether a GPU's timer had nothing to time. A call may have launched work only while it was inspected."""
+        if self.conditions is None or self.conditions.timer.name == "host":
+            return False
+        bias_us, floor_us = self.calibration
+        read_us = statistics.median(sample.reading.raw_us for sample in self.taken) - bias_us
+        return read_us < floor_us / 4 or all(each.launches == 0 for each in self.needs)
+
+    @property
+    def is_suspect(self) -> bool:
+        """Whether so few calls were slow, or waited for the GPU, that only more can tell a habit from an accident."""
+        return 0 < slow_count(self.samples_us) < 3 or (self.job.gated and self.job.leaks > 0)
+
+    def forget(self) -> None:
+        self.samples_us, self.taken = [], []
+
     def keep(self, sample: Sample) -> None:
         bias_us, floor_us = self.calibration
         self.taken.append(sample)
         self.samples_us.append(max(sample.reading.raw_us - bias_us, floor_us) / self.calls_per_sample)
 
     def measurement(self, options: Options, platform: Platform) -> Measurement:
-        assert self.timer is not None
+        assert self.conditions is not None
         readings, calls = [sample.reading for sample in self.taken], self.calls_per_sample
 
         def per_call(values: list[float | None]) -> float | None:
@@ -66,21 +99,28 @@ class Series:
             resolution_us=self.resolution_us,
             calls_per_sample=calls,
             host_us=statistics.median(sample.host_us for sample in self.taken) / calls,
-            timer=self.timer.name,
-            timer_reason=self.timer.reason,
+            timer=self.conditions.timer.name,
+            timer_reason=self.conditions.timer.reason,
             cache=options.cache,
-            mode="loop" if self.graph_by is None else "graph",
+            mode="graph" if self.conditions.graph else "loop",
             platform=platform.name,
             device=platform.description,
             nbytes=None if options.nbytes is None else float(options.nbytes),
             flops=None if options.flops is None else float(options.flops),
             peak_bytes_per_s=None if platform.simulated else platform.info.peak_bytes_per_s,
             peak_flops_per_s=None if options.flops is None else self._peak_flops_per_s(platform),
+            write_back_us=self.write_back_us,
             span_us=per_call([reading.span_us for reading in readings]),
             busy_us=per_call([reading.busy_us for reading in readings]),
             kernels_us={name: statistics.median(k.get(name, 0.0) for k in by_kernel) / calls for name in names},
         )
-        seen = dataclasses.replace(self.seen, ungated=not self.job.gated)
+        seen = dataclasses.replace(
+            self.seen,
+            ungated=not self.job.gated,
+            gates_off=not self.conditions.gated,
+            dropped=self.job.leaks,
+            fits_l2=options.cache == "warm" and (options.nbytes or 0) < 2 * platform.info.l2_bytes,
+        )
         return dataclasses.replace(result, warnings=tuple(warnings_for(result, seen)))
 
     def _peak_flops_per_s(self, platform: Platform) -> float | None:

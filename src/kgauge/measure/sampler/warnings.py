@@ -5,9 +5,11 @@ from collections.abc import Iterator
 
 from kgauge.measure.measurement import Measurement, MeasurementWarning
 from kgauge.stats.location import median_interval
+from kgauge.stats.uneven import slow_count
 
 _NOISY = 0.03  # the interval's half-width, as a share of the median
 _HOST_BOUND = 1.25
+_STRAY_DROPS = 0.02
 
 
 @dataclasses.dataclass
@@ -22,14 +24,38 @@ class Circumstances:
     queue_overflows: bool = False
     throttled_by: set[str] = dataclasses.field(default_factory=set)
     other_processes: int = 0
+    other_threads: bool = False  # some launched work of their own
+    gates_off: bool = False  # for all entries, since one overfills the queue
+    fits_l2: bool = False  # with a warm cache
+    dropped: int = 0  # samples that the gate did not hold
 
 
 def warnings_for(m: Measurement, seen: Circumstances) -> Iterator[MeasurementWarning]:
     if seen.ungated:
         cause = "has more launches than the GPU's queue holds" if seen.queue_overflows else "waits for the GPU"
+        if seen.gates_off and not seen.queue_overflows:
+            cause = "is measured as one that has more launches than the GPU's queue holds"
         effect = "is the GPU's busy time alone" if m.timer == "cupti" else "includes gaps that the host left"
         yield MeasurementWarning(
             "synchronizes", f"The callable {cause}, so it ran without the gate, and the time {effect}."
+        )
+    elif seen.dropped > _STRAY_DROPS * len(m.samples_us):
+        yield MeasurementWarning(
+            "samples_dropped",
+            f"{seen.dropped} of {seen.dropped + len(m.samples_us)} calls waited for the GPU, or the host paused in "
+            "them. They are left out, so the time may be too low. Raise max_time_s.",
+        )
+    if slow_count(m.samples_us) > (m.timer == "host"):  # the host itself may have paused once
+        yield MeasurementWarning(
+            "uneven",
+            f"{m.slow_share:.0%} of the calls take far longer than the others, up to {max(m.samples_us):,.2f} µs. "
+            f"The mean is {m.mean_us:,.2f} µs.",
+        )
+    if seen.other_threads:
+        yield MeasurementWarning(
+            "other_thread",
+            "Another thread of this process is using the GPU. Its work delays the samples, and is counted in them "
+            "where it is on the same stream.",
         )
     if seen.launches == 0:
         yield MeasurementWarning(
@@ -66,4 +92,8 @@ def warnings_for(m: Measurement, seen: Circumstances) -> Iterator[MeasurementWar
     if (m.bandwidth_share or 0) > 1:
         yield MeasurementWarning(
             "above_peak", "The bandwidth is above the card's peak: the data is in L2, or nbytes is too high."
+        )
+    elif seen.fits_l2 and m.bandwidth_share:
+        yield MeasurementWarning(
+            "in_l2", 'Much of the data stays in L2, so the share of peak is not memory traffic. Use cache="rotate".'
         )

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -49,6 +50,19 @@ def footprint_of(call: Callable[[], Any], platform: Platform, stream: int) -> Fo
     streams = [record.stream for record in records if record.name != _MARK]
     kernels = len(recording.activity.kernels()) - len(marks)
     return Footprint(len(streams), len(set(streams) - {marks[0].stream}), kernels)
+
+
+def others_launch(platform: Platform, stream: int, seconds: float) -> bool:
+    """Whether anything runs on the device while this thread sleeps. It raises as `footprint_of` does."""
+    mark = kernels_on(platform).mark
+    with activity.record(_WHO, transfers=True) as recording:
+        mark(stream, 0)
+        time.sleep(seconds)
+        platform.synchronize()
+    found = recording.activity
+    devices = list(zip(found.names, found["device"].tolist(), strict=True))
+    ours = {device for name, device in devices if name == _MARK}
+    return any(name != _MARK and device in ours for name, device in devices)
 
 
 class CuptiTimer(Timer):

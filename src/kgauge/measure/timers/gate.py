@@ -12,6 +12,7 @@ _MAX_HOLD_NS = 2_000_000_000
 
 class Gate(Protocol):
     name: str
+    strays: float  # the share of samples that it may fail to hold through no fault of the work's
 
     def close(self, stream: int, expected_ns: float, patience: int) -> None:
         """`expected_ns` is how long the host will take. Each step of `patience` allows for more than that."""
@@ -23,7 +24,7 @@ class Gate(Protocol):
 class FlagGate:
     """A kernel that spins until the host writes its ticket to mapped memory, or records that it timed out."""
 
-    name = "flag"
+    name, strays = "flag", 0.05
 
     def __init__(self, platform: Platform, flags: MappedWords) -> None:
         self._launch, self._flags, self._ticket = kernels_on(platform).gate, flags, 0
@@ -42,7 +43,7 @@ class FlagGate:
 class DelayGate:
     """A kernel that waits for longer than the host should need. It starts no earlier than its launch."""
 
-    name = "delay"
+    name, strays = "delay", 1 / 3
 
     def __init__(self, platform: Platform) -> None:
         self._launch, self._held_until_ns = kernels_on(platform).delay, 0

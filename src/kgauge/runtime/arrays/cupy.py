@@ -3,12 +3,13 @@
 import contextlib
 import warnings
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import cupy
 
 from kgauge.runtime.arrays.host_copy import to_numpy_dtype
-from kgauge.runtime.arrays.libraries import ArrayLibrary
+from kgauge.runtime.arrays.libraries import ArrayLibrary, graph_pools
 from kgauge.runtime.arrays.numpy import elements_spanned, from_numpy_dtype
 from kgauge.runtime.arrays.view import ArrayView, element_strides
 from kgauge.runtime.device import HOST
@@ -45,8 +46,16 @@ class CupyLibrary(ArrayLibrary):
 
     def capture(self, work: Callable[[], Any], platform: Platform) -> CapturedGraph:
         def on(stream: int) -> Any:
-            # A pool of its own, which the graph keeps, so that its temporaries are never handed to anyone else.
-            pool = cupy.cuda.MemoryPool()
+            # A pool apart, which the graph keeps, so that its temporaries are never handed to the program.
+            pools, pool = graph_pools.get(), cupy.cuda.MemoryPool()
+            if pools is not None:  # a pool hands a block out again only on the stream that it was allocated on
+                shared = pools.setdefault(self.name, pool)
+
+                def allocate(nbytes: int) -> Any:
+                    with cupy.cuda.Stream.null:
+                        return shared.malloc(nbytes)
+
+                pool = SimpleNamespace(malloc=allocate)
             with self.use_stream(stream, platform.device), cupy.cuda.using_allocator(pool.malloc):
                 return pool, work()
 

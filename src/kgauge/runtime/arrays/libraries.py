@@ -6,6 +6,7 @@ import functools
 import importlib
 import sys
 from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 from typing import Any
 
 from kgauge.errors import InputError, UnsupportedError
@@ -16,6 +17,12 @@ from kgauge.runtime.platform import CapturedGraph, Platform
 from kgauge.runtime.registry import platform_on
 
 NATIVE = ("torch", "cupy", "numpy")
+
+graph_pools: ContextVar[dict[str, Any] | None] = ContextVar("kgauge_graph_pools", default=None)
+"""While it is set, captures allocate from the pool that it holds for their library, and give a `GraphTemplate`.
+
+Such graphs get the same addresses for their temporaries, and so must never run at the same time.
+"""
 
 
 class ArrayLibrary(abc.ABC):

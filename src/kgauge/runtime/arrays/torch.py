@@ -10,10 +10,11 @@ import torch
 
 from kgauge.compat import torch as compat
 from kgauge.errors import InputError
-from kgauge.runtime.arrays.libraries import ArrayLibrary
+from kgauge.runtime.arrays.libraries import ArrayLibrary, graph_pools
 from kgauge.runtime.arrays.view import ArrayView
 from kgauge.runtime.bounded import once
 from kgauge.runtime.cuda import driver
+from kgauge.runtime.cuda.graph import Executable
 from kgauge.runtime.device import HOST
 from kgauge.runtime.dtypes import DType, dtype_named
 from kgauge.runtime.platform import CapturedGraph, Platform
@@ -69,7 +70,7 @@ class TorchLibrary(ArrayLibrary):
     def capture(self, work: Callable[[], Any], platform: Platform) -> CapturedGraph:
         if platform.device == HOST or not torch.cuda.is_available():
             return super().capture(work, platform)
-        return _TorchGraph(work, platform.device)
+        return _TorchGraph(work, platform)
 
     def synchronize(self, value: Any) -> None:
         if value.is_cuda:
@@ -85,8 +86,11 @@ def _capture_stream(device: int) -> Any:
 class _TorchGraph:
     """torch's own graph, since only that reserves the memory of temporaries and advances random seeds."""
 
-    def __init__(self, work: Callable[[], Any], device: int) -> None:
-        self._graph, self._device = torch.cuda.CUDAGraph(), device
+    def __init__(self, work: Callable[[], Any], platform: Any) -> None:
+        device, pools = platform.device, graph_pools.get()
+        self._device, self._context = device, platform.context
+        self._graph = torch.cuda.CUDAGraph() if pools is None else torch.cuda.CUDAGraph(keep_graph=True)
+        first = pools and pools.get("torch")
         # A capture can use only fresh memory and cannot free the cache, where the pools of dead graphs pile up.
         # Emptying it is slow, so that waits until it holds a good part of the card.
         idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
@@ -94,7 +98,7 @@ class _TorchGraph:
             torch.cuda.empty_cache()
         with torch.cuda.device(device), torch.cuda.stream(_capture_stream(device)), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The CUDA Graph is empty")
-            self._graph.capture_begin(capture_error_mode="relaxed")
+            self._graph.capture_begin(pool=first.pool() if first else None, capture_error_mode="relaxed")
             try:
                 self._result = work()
             except BaseException:
@@ -102,6 +106,8 @@ class _TorchGraph:
                     self._end_capture()
                 raise
             self._end_capture()
+        if pools is not None:
+            pools.setdefault("torch", self._graph)  # a pool lasts only as long as one of its graphs
 
     def _end_capture(self) -> None:
         try:
@@ -114,6 +120,9 @@ class _TorchGraph:
             with contextlib.suppress(RuntimeError):
                 self._graph.capture_end()
             raise
+
+    def instantiate(self, stream: int) -> CapturedGraph:
+        return Executable(self._context, driver.api().CUgraph(self._graph.raw_cuda_graph()), stream)
 
     def launch(self, stream: int) -> None:
         if stream == compat.stream_reader()(self._device):

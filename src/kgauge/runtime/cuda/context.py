@@ -15,7 +15,7 @@ class PrimaryContext:
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         """Make this the thread's context, and then restore the caller's."""
-        if int(self._api.cuCtxGetCurrent()[1] or 0) == int(self.handle):
+        if self._is_current():
             yield
             return
         driver.check(self._api.cuCtxPushCurrent(self.handle), "switch to the device's context")
@@ -37,5 +37,10 @@ class PrimaryContext:
 
     def call(self, doing: str, function: Any, *args: Any) -> Any:
         """Call a cuda-bindings function in this context, and unwrap its result."""
+        if self._is_current():  # sampling makes thousands of calls, and a context manager costs more than most
+            return driver.check(function(*args), doing)
         with self.active():
             return driver.check(function(*args), doing)
+
+    def _is_current(self) -> bool:
+        return int(self._api.cuCtxGetCurrent()[1] or 0) == int(self.handle)

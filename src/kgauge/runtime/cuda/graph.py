@@ -1,17 +1,40 @@
-"""CUDA graphs that kgauge captures itself."""
+"""CUDA graphs that kgauge captures itself, and executable copies of any graph."""
 
+import functools
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 from kgauge.runtime.cuda import driver
 from kgauge.runtime.cuda.context import PrimaryContext
+from kgauge.runtime.platform import CapturedGraph
+
+
+class GraphTemplate(CapturedGraph, Protocol):
+    """What a capture on a GPU gives."""
+
+    def instantiate(self, stream: int) -> CapturedGraph:
+        """A new executable copy, uploaded on `stream`. It does not keep the graph's arrays alive."""
+
+
+class Executable:
+    def __init__(self, context: PrimaryContext, graph: Any, stream: int | None = None) -> None:
+        api = self._api = driver.api()
+        self._context = context
+        frees = api.CUgraphInstantiate_flags.CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH  # its own allocations
+        self._handle = context.call("instantiate a graph", api.cuGraphInstantiate, graph, int(frees))
+        weakref.finalize(self, api.cuGraphExecDestroy, self._handle).atexit = False
+        if stream is not None:
+            context.call("upload a graph", api.cuGraphUpload, self._handle, stream)
+
+    def launch(self, stream: int) -> None:
+        if self._api.cuGraphLaunch(self._handle, stream)[0]:  # perhaps for want of a context
+            self._context.call("launch a graph", self._api.cuGraphLaunch, self._handle, stream)
 
 
 class CudaGraph:
     def __init__(self, context: PrimaryContext, work: Callable[[int], Any]) -> None:
-        api = self._api = driver.api()
-        self._context = context
+        api, self._context = driver.api(), context
         with context.active():
             # The default stream cannot be captured.
             stream = driver.check(api.cuStreamCreate(api.CUstream_flags.CU_STREAM_NON_BLOCKING), "create a stream")
@@ -25,15 +48,17 @@ class CudaGraph:
                     if not status:
                         api.cuGraphDestroy(graph)
                     raise
-                graph = driver.check(api.cuStreamEndCapture(stream), "capture a graph")
+                self._graph = driver.check(api.cuStreamEndCapture(stream), "capture a graph")
             finally:
                 api.cuStreamDestroy(stream)
-            try:
-                self._executable = driver.check(api.cuGraphInstantiate(graph, 0), "instantiate a graph")
-            finally:
-                api.cuGraphDestroy(graph)
-        weakref.finalize(self, api.cuGraphExecDestroy, self._executable).atexit = False
+        weakref.finalize(self, api.cuGraphDestroy, self._graph).atexit = False
+
+    @functools.cached_property
+    def _executable(self) -> Executable:
+        return Executable(self._context, self._graph)
 
     def launch(self, stream: int) -> None:
-        if self._api.cuGraphLaunch(self._executable, stream)[0]:  # perhaps for want of a context
-            self._context.call("launch a graph", self._api.cuGraphLaunch, self._executable, stream)
+        self._executable.launch(stream)
+
+    def instantiate(self, stream: int) -> CapturedGraph:
+        return Executable(self._context, self._graph, stream)

@@ -34,6 +34,14 @@ class Source(NamedTuple):
     packages: tuple[str, ...]  # installed ones that the code uses; OWN_COMPILER if kgauge compiles its kernels
 
 
+class Reach(NamedTuple):
+    """What a digest has covered."""
+
+    codes: frozenset[CodeType]
+    file: Path | None  # the candidate's own
+    home: frozenset[str]  # packages that count by their code even if they are installed
+
+
 def is_installed(path: str) -> bool:
     return path.startswith((*_LIBRARY_ROOTS, "<frozen")) or "-packages/" in path
 
@@ -45,14 +53,15 @@ def _is_constant(value: Any) -> bool:
 
 class _Walk:
     def __init__(self, home: set[str]) -> None:
-        self._home = home  # packages that count by their code even if they are installed
+        self.home = home
         self._seen: dict[object, Any] = {}
         self.parts: list[str] = []
         self.packages: set[str] = set()
+        self.codes: list[CodeType] = []
 
     def _is_own(self, module_name: str | None, path: str | None) -> bool:
         package = str(module_name).partition(".")[0]
-        if package in self._home or (path is not None and not is_installed(path)):
+        if package in self.home or (path is not None and not is_installed(path)):
             return True
         self.packages.add(package)
         return False
@@ -126,6 +135,7 @@ class _Walk:
             self.visit(vars(function).get("__wrapped__"), depth)
             return
         codes = list(nested_codes(function.__code__))
+        self.codes += codes
         for code in codes:
             self.parts += [code.co_code.hex(), *code.co_names, *code.co_varnames[: code.co_argcount]]
             self.visit(tuple(constant for constant in code.co_consts if not isinstance(constant, CodeType)), depth)
@@ -151,11 +161,22 @@ def _module_file(name: str) -> str:
     return name
 
 
-def source_of(code: list[Any]) -> Source:
+def _walked(code: list[Any]) -> _Walk:
     first = code[0][0] if isinstance(code[0], tuple) else code[0]
     package = str(getattr(getattr(first, "func", first), "__module__", "")).partition(".")[0]
     walk = _Walk({package} - {"kgauge", "torch", "cupy", "numpy", "jax", "triton", "builtins", "functools"})
     for item in code:
         walk.visit(item)
+    return walk
+
+
+def reach_of(code: list[Any]) -> Reach:
+    walk = _walked(code)
+    file = next((Path(found.co_filename).resolve() for found in walk.codes), None)
+    return Reach(frozenset(walk.codes), file, frozenset(walk.home))
+
+
+def source_of(code: list[Any]) -> Source:
+    walk = _walked(code)
     digest = hashlib.sha256("\0".join(walk.parts).encode(errors="backslashreplace")).hexdigest()[:24]
     return Source(digest, tuple(sorted(walk.packages - sys.stdlib_module_names)))

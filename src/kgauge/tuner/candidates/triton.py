@@ -11,11 +11,9 @@ import triton
 
 from kgauge.compat import triton as compat
 from kgauge.errors import InputError, TuneError
-from kgauge.runtime.arrays.libraries import current_stream, gpu_libraries, view_of
-from kgauge.runtime.arrays.nested import arrays_in
 from kgauge.tuner.candidates.arguments import by_name
 from kgauge.tuner.candidates.sources import source_of
-from kgauge.tuner.candidates.tunables import Args, Kwargs, Tunable, compile_pool
+from kgauge.tuner.candidates.tunables import Args, Builder, Kwargs, Tunable, compile_pool
 from kgauge.tuner.options import TuneOptions
 from kgauge.tuner.search.spaces import Space
 from kgauge.tuner.values import Config, text_of
@@ -82,7 +80,7 @@ class TritonLauncher(Tunable):
 
     def bind(self, config: Config) -> Callable[..., Any]:
         call, names = self._call(config), self.names
-        if not (hook := getattr(self._originals.get(text_of(config)), "pre_hook", None)):
+        if not (hook := self._hook_of(config)):
             return call
 
         def hooked(*args: Any, **kwargs: Any) -> Any:
@@ -91,15 +89,18 @@ class TritonLauncher(Tunable):
 
         return hooked
 
+    def _hook_of(self, config: Config) -> Callable[[Any], Any] | None:
+        return getattr(self._originals.get(text_of(config)), "pre_hook", None)
+
     def _call(self, config: Config) -> Callable[..., Any]:
         return functools.partial(self.candidate, **config)
 
     def build_all(
-        self, configs: Sequence[Config], args: Args, kwargs: Kwargs, rehearse: Callable[[Config], None]
+        self, configs: Sequence[Config], args: Args, kwargs: Kwargs, builder: Builder
     ) -> list[BaseException | None]:
         if not self.compiles and len(configs) > 1 and self._launches_triton():
-            _compile_by_rehearsal(configs, rehearse)
-        return super().build_all(configs, args, kwargs, rehearse)
+            _compile_by_rehearsal(configs, builder.rehearse)
+        return super().build_all(configs, args, kwargs, builder)
 
     def _launches_triton(self) -> bool:
         return "triton" in source_of([self.candidate]).packages and not triton.knobs.runtime.interpret
@@ -110,7 +111,7 @@ class TritonLauncher(Tunable):
 
 class TritonKernel(TritonLauncher):
     launch_options = launch_keywords = ("grid",)
-    takes_grid = True
+    takes_grid, runs_python = True, False
 
     def __init__(self, candidate: Any, space: Any, options: TuneOptions) -> None:
         super().__init__(candidate, space or [triton.Config({})], options)
@@ -133,44 +134,35 @@ class TritonKernel(TritonLauncher):
     def _call(self, config: Config) -> Callable[..., Any]:
         return functools.partial(self.candidate.run, warmup=False, **self.options.launch, **config)
 
-    def build(self, config: Config, args: Args, kwargs: Kwargs) -> None:
-        super().build(config, args, kwargs)
-        # Python 3.11's parser can raise SystemError when threads share it. The trial then compiles the config.
-        with _on_device_of(args, kwargs), contextlib.suppress(SystemError):
-            self._compile(config, args, kwargs)
-
-    def _compile(self, config: Config, args: Args, kwargs: Kwargs) -> None:
-        self.candidate.run(*args, **{**self.options.launch, **kwargs}, warmup=True, **config)
-
-    def _is_compiled(self, config: Config, args: Args, kwargs: Kwargs) -> bool:
-        with compat.compiling_through(_Refusing()) as works, contextlib.suppress(_StillCompiling, Exception):
-            if works and not self.options.build:
-                self._compile(config, args, kwargs)
-                return True
-        return False
+    def compile(self, config: Config, args: Args, kwargs: Kwargs) -> Any:
+        """The hooks come first, since what they set, such as a descriptor's block shape, is compiled in."""
+        for hook in filter(None, (self._hook_of(config), self.options.pre_hook)):
+            hook({**by_name(self.names, args, kwargs), **config})
+        return self.candidate.run(*args, **{**self.options.launch, **kwargs}, warmup=True, **config)
 
     def build_all(
-        self, configs: Sequence[Config], args: Args, kwargs: Kwargs, rehearse: Callable[[Config], None]
+        self, configs: Sequence[Config], args: Args, kwargs: Kwargs, builder: Builder
     ) -> list[BaseException | None]:
-        kernel = self.candidate
-        while not isinstance(kernel, triton.JITFunction) and hasattr(kernel, "fn"):
-            kernel = kernel.fn
-        if isinstance(kernel, triton.JITFunction):  # threads would race to make its cache, and lose kernels
-            compat.make_device_cache(kernel)
-        # Starting threads takes longer than a whole race, so those that have nothing to do are not started.
-        due = [at for at, config in enumerate(configs) if not self._is_compiled(config, args, kwargs)]
-        errors = dict(zip(due, super().build_all([configs[at] for at in due], args, kwargs, rehearse), strict=True))
-        return [errors.get(at) for at in range(len(configs))]
-
-
-@contextlib.contextmanager
-def _on_device_of(args: Args, kwargs: Kwargs) -> Iterator[None]:
-    """A new thread starts on device 0, and Triton compiles for the current one."""
-    with contextlib.ExitStack() as stack:
-        for array in arrays_in((args, dict(kwargs)))[:1]:
-            if (device := view_of(array).device) > 0:
-                stack.enter_context(gpu_libraries([array])[0].use_stream(current_stream(device), device))
-        yield
+        errors: list[BaseException | None] = [None] * len(configs)
+        if self.options.build:
+            errors = super().build_all(configs, args, kwargs, builder)
+        jobs = {}
+        # Hooks change arguments that all configs share, so only the compiler itself runs in other threads.
+        with _deferred_compiling() as mode:
+            for at, config in enumerate(configs if mode else ()):
+                try:
+                    self.compile(config, args, kwargs)
+                except _StillCompiling as compiling:
+                    jobs[at] = compiling.args[0]
+                except Exception as error:
+                    errors[at] = errors[at] or error
+            if mode:
+                mode.keep_compiled()
+        for at, job in jobs.items():
+            # Python 3.11's parser can raise SystemError when threads share it. The trial then compiles the config.
+            if not isinstance(job.exception(), SystemError):
+                errors[at] = errors[at] or job.exception()
+        return errors
 
 
 class _StillCompiling(BaseException):
@@ -188,22 +180,33 @@ class _Deferring:
         if key not in self.jobs:
             self.jobs[key] = self._pool.submit(compile_kernel), []
         self.jobs[key][1].append(keep)
-        raise _StillCompiling
+        raise _StillCompiling(self.jobs[key][0])
+
+    def keep_compiled(self) -> bool:
+        """Wait, and hand Triton the kernels. It says whether all have compiled."""
+        compiled = [(job.result(), keeps) for job, keeps in self.jobs.values() if job.exception() is None]
+        for kernel, keeps in compiled:
+            while keeps:
+                keeps.pop()(kernel)
+        return len(compiled) == len(self.jobs)
 
 
-class _Refusing:
-    def submit(self, *job: Any) -> None:
-        raise _StillCompiling
+@contextlib.contextmanager
+def _deferred_compiling() -> Iterator[_Deferring | None]:
+    """None where Triton cannot compile in other threads. Each config then compiles in its own trial."""
+    pool = compile_pool()
+    try:
+        with compat.compiling_through(mode := _Deferring(pool)) as works:
+            yield mode if works else None
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def _compile_by_rehearsal(configs: Sequence[Config], rehearse: Callable[[Config], None]) -> None:
     """Compile the kernels that a launcher asks for side by side. Whatever fails here, its trial meets again."""
-    pool, waiting = compile_pool(), list(configs)
-    with contextlib.ExitStack() as stack:
-        stack.callback(pool.shutdown, cancel_futures=True)
-        if not stack.enter_context(compat.compiling_through(mode := _Deferring(pool))):
-            return
-        for _ in range(8):  # one pass for each kernel that a launcher calls in turn
+    waiting = list(configs)
+    with _deferred_compiling() as mode:
+        for _ in range(8 if mode else 0):  # one pass for each kernel that a launcher calls in turn
             stopped: list[Config] = []
             for tried, config in enumerate(waiting):
                 if tried == 3 and not stopped:  # compiled already, it seems, and rehearsing takes time too
@@ -212,11 +215,7 @@ def _compile_by_rehearsal(configs: Sequence[Config], rehearse: Callable[[Config]
                     rehearse(config)
                 except _StillCompiling:
                     stopped.append(config)
-            compiled = [(job.result(), keeps) for job, keeps in mode.jobs.values() if job.exception() is None]
-            for kernel, keeps in compiled:
-                while keeps:
-                    keeps.pop()(kernel)
-            if len(compiled) < len(mode.jobs) or not (waiting := stopped):
+            if not (mode and mode.keep_compiled() and (waiting := stopped)):
                 return
 
 

@@ -4,7 +4,7 @@ import concurrent.futures
 import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from kgauge.errors import InputError
 from kgauge.runtime.kernel import Kernel
@@ -26,11 +26,19 @@ Args = Sequence[Any]
 Kwargs = Mapping[str, Any]
 
 
+class Builder(NamedTuple):
+    """What an evaluator can do with a config before its trial."""
+
+    build: Callable[[Config], None]  # `Tunable.build`, from any thread
+    rehearse: Callable[[Config], None]  # run it, and undo what it did
+
+
 class Tunable:
     """A callable that takes a config as keyword arguments; and the base of the other kinds."""
 
     launch_options: tuple[str, ...] = ()
     launch_keywords: tuple[str, ...] = ()  # keywords of a call that say how to launch, and are not arguments
+    runs_python = True  # whether a call may reach code and files that the digest of its source does not
     takes_grid = False  # whether callers launch it as kernel[grid](...)
 
     def __init__(self, candidate: Any, space: Any, options: TuneOptions) -> None:
@@ -90,14 +98,14 @@ class Tunable:
             with_arguments(self.options.build, args, self.keywords(kwargs))(dict(config))
 
     def build_all(
-        self, configs: Sequence[Config], args: Args, kwargs: Kwargs, rehearse: Callable[[Config], None]
+        self, configs: Sequence[Config], args: Args, kwargs: Kwargs, builder: Builder
     ) -> list[BaseException | None]:
-        """Compile side by side, and give each config's error. `rehearse` runs a config, and undoes what it did."""
+        """Compile side by side, and give each config's error."""
         if not self.compiles:
             return [None] * len(configs)
         pool = compile_pool()
         try:
-            return [job.exception() for job in [pool.submit(self.build, config, args, kwargs) for config in configs]]
+            return [job.exception() for job in [pool.submit(builder.build, config) for config in configs]]
         finally:
             pool.shutdown(cancel_futures=True)
 

@@ -34,8 +34,8 @@ class Executor(Protocol):
     def draw(self, configs: Sequence[Config], count: int, standing: Standing) -> list[Drawn]:
         """Interleaved samples. All of one race are from one card, or it raises `RaceInterrupted`."""
 
-    def finish(self, leaders: Sequence[Config]) -> Notes | None:
-        """What to say about the winner; None if the race must be run again."""
+    def finish(self, leaders: Sequence[Config]) -> Notes | Trial | None:
+        """What to say about the winner. If the race must be run again: None, or the trial of a winner that is out."""
 
     def close(self) -> None: ...
 
@@ -59,7 +59,7 @@ class LocalExecutor:
         assert standing.baseline is not None
         return all_drawn(self._evaluator.draw(configs, count, standing.baseline))
 
-    def finish(self, leaders: Sequence[Config]) -> Notes | None:
+    def finish(self, leaders: Sequence[Config]) -> Notes | Trial | None:
         return self._evaluator.finish(leaders)
 
     def close(self) -> None:

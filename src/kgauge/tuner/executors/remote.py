@@ -208,7 +208,7 @@ class RemoteExecutor:
         timeout_s = self._timeout_s * (1 + len(configs) * count / 8)  # a trial has about 8 runs
         return self._main.call("draw", list(configs), count, standing.baseline, timeout_s=timeout_s)  # type: ignore[no-any-return]
 
-    def finish(self, leaders: Sequence[Config]) -> Notes | None:
+    def finish(self, leaders: Sequence[Config]) -> Notes | Trial | None:
         try:
             return self._main.call("finish", leaders, timeout_s=self._timeout_s)  # type: ignore[no-any-return]
         except WorkerLost:

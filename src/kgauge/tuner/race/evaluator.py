@@ -1,11 +1,12 @@
 """Builds, checks and times candidates in this process. Every executor runs one of these somewhere."""
 
 import contextlib
+import dataclasses
 import functools
 import math
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -22,7 +23,8 @@ from kgauge.runtime.platform import Platform
 from kgauge.runtime.registry import platform_on
 from kgauge.runtime.selection import default_platform
 from kgauge.tuner.candidates.arguments import keywords_for
-from kgauge.tuner.candidates.tunables import Tunable
+from kgauge.tuner.candidates.dependencies import Dependencies
+from kgauge.tuner.candidates.tunables import Builder, Tunable
 from kgauge.tuner.race.racing import Drawn
 from kgauge.tuner.race.timing import CandidateTimer, Contender, Witness
 from kgauge.tuner.trials import Trial
@@ -32,7 +34,8 @@ from kgauge.verify.elements import load_kernels
 from kgauge.verify.snapshots import fill
 from kgauge.verify.workspace import Roles, Workspace
 
-_RELEVANT = ("synchronizes", "no_gpu_work", "other_stream", "throttled")  # the warnings that can change a ranking
+# The warnings that can change a ranking.
+_RELEVANT = ("synchronizes", "samples_dropped", "uneven", "no_gpu_work", "other_stream", "other_thread", "throttled")
 _UNCHECKED = (
     "No result was checked, since the candidate returns no array and changes no argument. "
     "Name its outputs in writes=, or pass check=False."
@@ -83,26 +86,32 @@ class Evaluator:
         self._devices = {self._platform, *(platform_on(view_of(array).device) for array in arrays)}
         self._timer = CandidateTimer(self._options.sampling, self._args, self._kwargs, arrays, self._platform)
         self._wait()
+        if not self._platform.simulated:
+            load_kernels(self._platform.device)
         roles, setup = Roles(*(getattr(self._options, name) for name in Roles._fields)), self._options.sampling.setup
         self._workspace = Workspace(self._named, roles, setup and in_turn(setup, self._wait))
         reference, run = self._options.reference, None
         if callable(reference):
             keywords = keywords_for(reference, self._tunable.keywords(self._kwargs))
             run = functools.partial(self._run, functools.partial(reference, *self._args, **keywords), None)
-        self._checker = Checker(self._workspace, self._options.check, run, None if run else reference, same_writes=True)
+        self._checker = Checker(self._workspace, self._options.check, run, None if run else reference)
         self._build_errors: dict[str, str | None] = {}
         self._witness = Witness(0.0, 0.0)
+        self._dependencies, self._recorded = Dependencies(self._tunable.code()), set[str]()
+        self._timer.sampler.__enter__()
 
     def warm_up(self) -> None:
-        """Compile the checks and calibrate the timer now, so that no trial's time-out pays for it."""
+        """Calibrate the timer now, so that no trial's time-out pays for it."""
         if not self._platform.simulated:
-            load_kernels(self._platform.device)
             with Sampler(Options(timer=self._options.sampling.timer), (), self._platform) as sampler:
                 sampler.warm_up([sampler.add(lambda: None)])
 
     def build(self, configs: Sequence[Config]) -> None:
         due = [config for config in configs if text_of(config) not in self._build_errors]
-        errors = self._tunable.build_all(due, self._args, self._kwargs, self._rehearse) if due else []
+        builder = Builder(self._build, self._rehearse)
+        errors = self._tunable.build_all(due, self._args, self._kwargs, builder) if due else []
+        if due and self._tunable.compiles:
+            self._workspace.undo_strays()  # a config's hook may have written
         for config, error in zip(due, errors, strict=True):
             if error is not None and not isinstance(error, Exception):
                 raise error
@@ -110,6 +119,9 @@ class Evaluator:
 
     def screen(self, config: Config, baseline: Config | None, lead_us: float = math.inf) -> Trial:
         """Check `config`, and take a first look at its time. `baseline` is the first config that was ok, if any was."""
+        return dataclasses.replace(self._screen(config, baseline, lead_us), _depends_on=self._dependencies.found())
+
+    def _screen(self, config: Config, baseline: Config | None, lead_us: float) -> Trial:
         self.build([config])
         if message := self._build_errors[text_of(config)]:
             return Trial(config, "failed", message=message)
@@ -117,9 +129,13 @@ class Evaluator:
         try:
             work = self._work(config)
             run = functools.partial(self._run, work, config)
-            if why := self._checker.verdict(run) if self._checker.is_ready else self._checker.learn(run):
-                return Trial(config, "wrong", message=why)
-            entry = self._timer.first_look(self._contender(config), self._witness, lead_us)
+            why, arrays = self._checker.examine(run) if self._checker.is_ready else (self._checker.learn(run), ())
+            if why:
+                return Trial(config, "wrong", message=why, _differs_in=arrays)
+            contender, witness = self._contender(config), self._witness
+            if self._options.max_time_s is None and self._timer.can_put_off(contender, witness, lead_us):
+                return Trial(config, "ok", witness.waited_us)
+            entry = self._timer.first_look(contender, witness, lead_us)
             if entry.error:
                 return self._failure(config, entry.error)
             return Trial(config, "ok", statistics.median_low(entry.samples_us), len(entry.samples_us))
@@ -134,9 +150,9 @@ class Evaluator:
         """`count` interleaved samples of each config, or the trial of one that fails."""
         self.learn_from(baseline)
         outcomes: list[Series | Trial] = []
+        self.build(configs)
         for config in configs:
             try:
-                self.build([config])
                 outcomes.append(self._timer.entry(self._contender(config)))
             except Exception as error:
                 outcomes.append(self._failure(config, error))
@@ -150,12 +166,14 @@ class Evaluator:
                 return entry
             if entry.error:
                 return self._failure(config, entry.error)
-            return Drawn(entry.samples_us[-count:], entry.resolution_us)
+            host_us = min(sample.host_us for sample in entry.taken) / entry.calls_per_sample
+            idle, restarts = entry.is_idle and not self._platform.simulated, self._timer.sampler.restarts
+            return Drawn(entry.samples_us[-count:], entry.resolution_us, host_us, idle, restarts)
 
         return list(map(drawn, configs, outcomes))
 
-    def finish(self, leaders: Sequence[Config]) -> Notes | None:
-        """None if the race must be run again, because a leader needs another timer than it had."""
+    def finish(self, leaders: Sequence[Config]) -> Notes | Trial | None:
+        """A trial if the winner is not right any more; None if a leader needs another timer than it had."""
         watch, contenders = self._timer, list(map(self._contender, leaders))
         try:
             if any(contender.name not in watch.entries for contender in contenders) or not watch.confirm(contenders):
@@ -165,7 +183,10 @@ class Evaluator:
             watch.entries.clear()
             return None
         measured = watch.sampler.measurement(watch.entries[contenders[0].name]).warnings
-        warnings = [_UNCHECKED] * self._checker.sees_nothing + [c.message for c in measured if c.code in _RELEVANT]
+        if failure := self._check_again(leaders[0]):
+            return failure
+        relevant = set(_RELEVANT) - ({"uneven"} if watch.sampler.timer == "host" else set())  # a busy host is
+        warnings = [_UNCHECKED] * self._checker.sees_nothing + [c.message for c in measured if c.code in relevant]
         return Notes(watch.sampler.timer, tuple(warnings))
 
     def close(self) -> None:
@@ -179,6 +200,28 @@ class Evaluator:
         if unsaved:
             names = ", ".join(slot.name for slot in unsaved)
             raise TuneError(f"Tuning has changed {names}, which writes= leaves out, for good. Add it to writes=.")
+
+    def _check_again(self, config: Config) -> Trial | None:
+        if not self._checker.enabled:
+            return None
+        try:
+            why, _ = self._checker.examine(functools.partial(self._run, self._work(config), config))
+        except Exception as error:
+            return self._failure(config, error.__cause__ or error if isinstance(error, _CandidateRaised) else error)
+        return Trial(config, "wrong", message=f"it was right at first, but after the race {why}") if why else None
+
+    def _build(self, config: Config) -> None:
+        with self._dependencies.recording.running():
+            self._tunable.build(config, self._args, self._kwargs)
+
+    @contextlib.contextmanager
+    def _recording(self, config: Config | None) -> Iterator[None]:
+        """Until the config, or with None the reference, has run to its end once. Recording slows Python down."""
+        name = text_of(config)
+        due = name not in self._recorded and (config is None or self._tunable.runs_python)
+        with self._dependencies.recording.running() if due else contextlib.nullcontext():
+            yield
+        self._recorded.add(name)
 
     def _work(self, config: Config) -> Callable[[], Any]:
         return functools.partial(self._tunable.bind_for_trial(config), *self._args, **self._kwargs)
@@ -200,7 +243,8 @@ class Evaluator:
         self._wait()  # the candidate may use another stream than the one that its arguments were reset on
         started_ns = time.perf_counter_ns()
         try:
-            result = work()
+            with self._recording(config):
+                result = work()
         except TuneError as error:  # that of a tuned function inside it, which fails this candidate alone
             raise _CandidateRaised from error
         returned_ns = time.perf_counter_ns()

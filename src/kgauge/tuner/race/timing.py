@@ -4,20 +4,17 @@ The sampler warms each callable up and looks at it under CUPTI, which takes long
 leaders get that inspection. The others are taken to be as ordinary as the leaders were, until they may win.
 """
 
-import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from kgauge.measure.options import Options
-from kgauge.measure.sampler.harness import Job
+from kgauge.measure.sampler.conditions import QUEUE_LAUNCHES
 from kgauge.measure.sampler.sampler import Sampler
-from kgauge.measure.sampler.series import Series
-from kgauge.measure.work import bind, in_turn
+from kgauge.measure.sampler.series import Series, UserCall
 from kgauge.runtime.platform import Platform
 from kgauge.tuner.race.racing import may_win
 
-_LONG_US = 300.0  # from here on, the host's clock around a run is a fair second witness
-_WAIT_US = 100.0  # what waiting for the device may add to that
+_WAIT_US = 100.0  # what waiting for the device may add to the host's clock around a run
 
 
 class Contender(NamedTuple):
@@ -32,8 +29,12 @@ class Witness(NamedTuple):
     call_us: float
     total_us: float
 
+    @property
+    def waited_us(self) -> float:
+        return self.total_us - self.call_us
+
     def saw_more_than(self, sample_us: float) -> bool:
-        return self.total_us - self.call_us > 1.2 * sample_us + _WAIT_US
+        return self.waited_us > 1.2 * sample_us + _WAIT_US
 
 
 class CandidateTimer:
@@ -41,26 +42,32 @@ class CandidateTimer:
         self, options: Options, args: Sequence[Any], kwargs: Mapping[str, Any], arrays: Any, platform: Platform
     ) -> None:
         self.sampler = Sampler(options, arrays, platform)
-        self._options, self._args, self._kwargs = options, args, kwargs
+        self._args, self._kwargs = args, kwargs
         self._on_gpu = not platform.simulated
         self.entries: dict[str, Series] = {}
         self._inspected: list[Series] = []
         self._all_ordinary = options.cache != "rotate" and options.mode != "graph"
 
     def first_look(self, contender: Contender, witness: Witness, lead_us: float) -> Series:
-        """An entry with a few samples, or with an error."""
+        """An entry with a few samples, or with an error. The race looks again at those that seem to have no chance."""
         count = 2 if self._on_gpu else 3
         if self._may_assume():
             entry = self._assumed(contender, witness.call_us)
-            hopeless = self._on_gpu and witness.total_us > _LONG_US and not may_win(witness.total_us, lead_us)
-            self.sampler.draw([entry], 1 if hopeless else count)
-            if entry.error or (min(entry.samples_us) >= lead_us and not witness.saw_more_than(min(entry.samples_us))):
+            self.sampler.draw([entry], 1 if self._on_gpu else count)
+            if entry.error:
+                return entry
+            # One that the gate did not hold may have more launches than the queue.
+            if entry.job.gated and (us := min(entry.samples_us)) >= lead_us and not witness.saw_more_than(us):
                 return entry
         entry = self._inspect(contender)
         self.sampler.draw([entry], count)
-        if entry.error or not may_win(min(entry.samples_us), lead_us):
-            self.sampler.release(self.entries.pop(contender.name))  # a graph holds memory
         return entry
+
+    def can_put_off(self, contender: Contender, witness: Witness, lead_us: float) -> bool:
+        """Whether the checked run was so long that it will do for a first look. If so, the race takes the sample."""
+        if hopeless := self._on_gpu and self._may_assume() and not may_win(witness.waited_us - _WAIT_US, lead_us):
+            self._assumed(contender, witness.call_us)
+        return hopeless
 
     def entry(self, contender: Contender) -> Series:
         return self.entries.get(contender.name) or self._inspect(contender)
@@ -78,22 +85,19 @@ class CandidateTimer:
         return False
 
     def _may_assume(self) -> bool:
-        # The sampler warms the cache again between entries only once it knows of two.
-        return self._all_ordinary and len(self._inspected) > (self._options.cache == "warm")
+        return self._all_ordinary and bool(self._inspected)
 
     def _inspect(self, contender: Contender) -> Series:
         entry = self.sampler.add(contender.function, self._args, self._kwargs, setup=contender.setup)
-        unusual = entry.seen.other_streams or entry.seen.queue_overflows or entry.graph_by or entry.job.dispatches_later
+        unusual = entry.seen.other_streams or (entry.seen.launches or 0) > QUEUE_LAUNCHES or entry.job.dispatches_later
         if unusual and self._all_ordinary:
             self._all_ordinary = False
-            self.entries.clear()  # the timer may have changed, and a race needs one for all
+            self.entries.clear()  # those that were not inspected may be unusual too
         self._inspected.append(entry)
         self.entries[contender.name] = entry
         return entry
 
     def _assumed(self, contender: Contender, call_us: float) -> Series:
-        model, work = self._inspected[0], bind(contender.function, self._args, self._kwargs)
-        job = Job(work, in_turn(self._options.setup, contender.setup), flush=model.job.flush, host_ns=1e3 * call_us)
-        seen = dataclasses.replace(model.seen, throttled_by=set())
-        entry = self.entries[contender.name] = Series(job, seen, model.float_bits, warm=True)
+        call = UserCall(contender.function, self._args, self._kwargs, contender.setup)
+        entry = self.entries[contender.name] = self.sampler.add_like(self._inspected[0], call, call_us)
         return entry

@@ -3,16 +3,17 @@
 import contextlib
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from kgauge import settings
 from kgauge.errors import InputError, StoredDataError
-from kgauge.storage.atomic import write_atomically
+from kgauge.storage.atomic import remove_leftovers, write_atomically
 from kgauge.tuner.store.entries import Entry, Key, dump_entries, read_entries
 
 _log = logging.getLogger("kgauge")
 _DIGEST = "[0-9a-f]" * 24
+_FILES = f"{_DIGEST}/{_DIGEST}.json"
 
 
 class Store:
@@ -23,6 +24,7 @@ class Store:
             raise InputError(f"store must be the path of a file or a directory, but is {location!r:.80}.")
         self._directory: Path | None = None
         self._shipped: dict[str, Entry] = {}
+        self._swept = False
         if location is None:
             return
         path = Path(location).expanduser().absolute()
@@ -41,8 +43,10 @@ class Store:
     def _path(self, key: Key) -> Path:
         return self.directory / key.family / f"{key.digest}.json"
 
-    def get(self, key: Key) -> Entry | None:
-        return self._shipped.get(key.digest) or next((e for e in _readable(self._path(key)) if e.key == key), None)
+    def get(self, key: Key, is_current: Callable[[Entry], bool] = bool) -> Entry | None:
+        if (shipped := self._shipped.get(key.digest)) and is_current(shipped):
+            return shipped
+        return next((entry for entry in _readable(self._path(key)) if entry.key == key and is_current(entry)), None)
 
     def relatives(self, key: Key) -> list[Entry]:
         """The entries that differ from `key` only in their sizes."""
@@ -61,9 +65,12 @@ class Store:
             write_atomically(path, dump_entries([entry]))
         except OSError as error:
             raise StoredDataError(f"Cannot write {path}: {error.strerror}. Set KGAUGE_CACHE_DIR.") from error
+        if not self._swept:
+            self._swept = True
+            remove_leftovers(self.directory, _FILES)
 
     def files(self) -> Iterator[Path]:
-        return self.directory.glob(f"{_DIGEST}/{_DIGEST}.json")
+        return self.directory.glob(_FILES)
 
     def entries(self) -> list[Entry]:
         return [entry for path in self.files() for entry in _readable(path)]
@@ -77,6 +84,8 @@ class Store:
                 path.unlink(missing_ok=True)
             except OSError as error:
                 raise StoredDataError(f"Cannot delete {path}: {error.strerror}.") from error
+        if name is None:
+            remove_leftovers(self.directory, _FILES, older_than_s=0)
         return len(doomed)
 
 

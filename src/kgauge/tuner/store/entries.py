@@ -45,6 +45,7 @@ class _Choice:
     median_us: Annotated[float, msgspec.Meta(ge=0, le=1e300)]
     timer: str
     speedup_over_default: float | None = None
+    depends_on: dict[str, str] = dataclasses.field(default_factory=dict)  # the user's files, beyond the key's source
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -70,11 +71,13 @@ def entry_of(key: Key, result: TuneResult) -> Entry:
         (t for t in result.trials if t.median_us and t.config is not result.best), key=lambda t: t.median_us or 0
     )
     speedup = round(result.over_default.speedup, 4) if result.over_default else None
-    if speedup is None and result.trials[0].status == "ok":
+    if text_of(result.trials[0].config) == text_of(result.best):
         speedup = 1.0
     alternatives = [plain(trial.config) for trial in others if text_of(trial.config) != text_of(result.best)]
+    depends_on = {} if key.source is None else dict(sorted((result._depends_on or {}).items()))
+    median_us = round(result.median_us, 4)
     return Entry(
-        plain(result.best), alternatives[:_ALTERNATIVES], round(result.median_us, 4), result.timer, speedup, key=key
+        plain(result.best), alternatives[:_ALTERNATIVES], median_us, result.timer, speedup, depends_on, key=key
     )
 
 
@@ -89,7 +92,8 @@ def distance(these: Mapping[str, Any], those: Mapping[str, Any]) -> float:
 
 
 def entry_to_json(entry: Entry) -> dict[str, Any]:
-    return vars(entry.key) | {field.name: getattr(entry, field.name) for field in dataclasses.fields(_Choice)}
+    fields = vars(entry.key) | {field.name: getattr(entry, field.name) for field in dataclasses.fields(_Choice)}
+    return {name: value for name, value in fields.items() if value or name != "depends_on"}
 
 
 def entry_from_json(data: Any) -> Entry:
