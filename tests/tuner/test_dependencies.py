@@ -12,7 +12,9 @@ import numpy as np
 import pytest
 
 import kgauge as kg
+from kgauge.tuner.candidates import dependencies
 from kgauge.tuner.candidates.dependencies import Dependencies
+from kgauge.tuner.candidates.sources import reach_of
 from kgauge.tuner.store.directory import Store
 from kgauge.tuner.store.entries import read_entries
 
@@ -248,6 +250,39 @@ def test_the_stored_sample_is_still_understood(project, monkeypatch):
     (entry,) = read_entries(Path(__file__).with_name("tuning-v1-dependencies.json"))
     files = project("", "", {"k.cu": "EDITED"})
     monkeypatch.chdir(files.folder)
-    assert Dependencies([int]).changed(entry.depends_on) is None
+    assert Dependencies(reach_of([int])).changed(entry.depends_on) is None
     files.write(edited=2)
-    assert Dependencies([int]).changed(entry.depends_on) == "file $PWD/k.cu"
+    assert Dependencies(reach_of([int])).changed(entry.depends_on) == "file $PWD/k.cu"
+
+
+@pytest.mark.parametrize("sizes", [(1,), (1, 2)], ids=["one key", "a later key"])
+def test_code_that_a_call_has_kept_for_the_next_is_recorded(project, sizes):
+    body = "from ops import kernels; KEPT[:] = kernels.unrelated, kernels.value; return KEPT[x.size == {}]()"
+    kernels = FUNCTION.replace("value", "helper") + "def value():\n    return helper()\n"
+    files = project("KEPT = []", body.format(sizes[-1]), {"ops/kernels.py": kernels})
+    files.tunes(*sizes)
+    files.write(edited=2)
+    assert files.tunes(sizes[-1])
+
+
+def test_a_lazy_table_is_not_made_to_load_all_that_it_knows(project):
+    top = "class Lazy(dict):\n    def values(self):\n        return [importlib.import_module('ops.far')]\nT = Lazy()"
+    assert project(top, "return len(T)", {"ops/far.py": "raise SystemError"}).tunes()
+
+
+@pytest.mark.parametrize(
+    ("body", "kept"),
+    [
+        ("from ops.k import N0; return N0", "N0 in module ops.k"),
+        ("return len([open(name).close() for name in [*'abcde', 'k.cu']])", "file $PWD/k.cu"),
+    ],
+    ids=["definitions", "files"],
+)
+def test_a_run_that_uses_too_much_to_record_says_so(project, monkeypatch, caplog, body, kept):
+    monkeypatch.setattr(dependencies, "MAX_OF_A_KIND", 3)
+    chain = "N9 = 1\n" + "".join(f"N{i} = N{i + 1}\n" for i in reversed(range(9)))
+    with caplog.at_level("INFO", "kgauge"):
+        project("", body, {"ops/k.py": chain, **dict.fromkeys([*"abcde", "k.cu"], "")}).tunes()
+    (entry,) = Store().entries()
+    assert len(entry.depends_on) == 3 and kept in entry.depends_on
+    assert "will not void the stored entry" in caplog.text

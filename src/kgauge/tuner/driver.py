@@ -16,7 +16,7 @@ from kgauge.tuner.candidates.dependencies import Dependencies
 from kgauge.tuner.executors.local import Executor, LocalExecutor, RaceInterrupted, Standing
 from kgauge.tuner.race.evaluator import ContextLost, Notes, Task, platform_for
 from kgauge.tuner.race.racing import Race, race
-from kgauge.tuner.race.warnings import about_host_cost, about_wrong_configs
+from kgauge.tuner.race.warnings import about_dependencies, about_host_cost, about_wrong_configs
 from kgauge.tuner.search.search import Search
 from kgauge.tuner.search.spaces import MAX_LISTED, Point, first_allowed
 from kgauge.tuner.store.journal import Journal
@@ -65,7 +65,7 @@ class TuningRun:
         self._journal = Journal(identity)
         self._trials: dict[Point, Trial] = {}
         self._standing = Standing()
-        self._dependencies = Dependencies(task.tunable.code())
+        self._dependencies = Dependencies(task.tunable.reach)
         self._depends_on: dict[str, str] = {}
         self._resumed: set[Point] = set()
 
@@ -208,6 +208,7 @@ class TuningRun:
             if self._options.reference is None and self._options.check is not False:
                 warnings[-1] += f" Results were checked against {label_of(self._standing.baseline or {})} instead."
         warnings += about_wrong_configs(self._trials.values())
+        warnings += about_dependencies(self._depends_on)
         warnings += about_host_cost(state, lambda point: label_of(self.space.config(point)))
         winner = self._trials[state.ranking[0]]
         return TuneResult(

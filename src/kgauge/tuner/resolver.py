@@ -84,11 +84,12 @@ class Resolver:
     @functools.cached_property
     def source(self) -> Source:
         """Read at the first call, when the functions that the candidate calls have all been defined."""
+        self.tunable.reach  # noqa: B018
         return self._given_source or source_of([*self.tunable.code(), self.rule.function])
 
     @functools.cached_property
     def _dependencies(self) -> Dependencies:
-        return Dependencies(self.tunable.code())
+        return Dependencies(self.tunable.reach)
 
     def tune(self, args: Args, kwargs: Kwargs) -> TuneResult:
         """Measure, whatever is stored, and store nothing."""

@@ -14,7 +14,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple
@@ -31,7 +31,7 @@ from kgauge.tuner.candidates.definitions import (
     submodules_of,
 )
 from kgauge.tuner.candidates.recording import CallRecording
-from kgauge.tuner.candidates.sources import Reach, is_installed, reach_of
+from kgauge.tuner.candidates.sources import Reach, is_installed
 
 _LABEL = re.compile(r"(?:(\S+) in )?(?:module (.+)|this file|file (.+))", re.DOTALL)
 _WORKING_DIRECTORY = "$PWD/"
@@ -41,7 +41,7 @@ _SOURCE_SUFFIXES = (".cu", ".cuh", ".c", ".cc", ".cpp", ".h", ".hpp", ".inc", ".
 _SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/include/", "/usr/local/cuda")
 _BY_COMPUTED_NAME = {"getattr", "vars", "globals", "attrgetter"}
 _PRIVATE = re.compile("_[^_]")
-_MAX_DEFINITIONS = 5000
+MAX_OF_A_KIND = 5000  # definitions, and files
 _IMPORTED_AT = time.time()
 _EDITED = "edited while it was running"
 
@@ -59,23 +59,24 @@ class _Want(NamedTuple):
     called: bool = False  # by an import or by a kernel
 
 
-class Dependencies:
-    """`code` is all that the source's digest starts from."""
+def is_cut_short(labels: Collection[str]) -> bool:
+    """Whether recording has stopped at its limit."""
+    definitions = sum(bool(match and match[1]) for match in map(_LABEL.fullmatch, labels))
+    return max(definitions, len(labels) - definitions) >= MAX_OF_A_KIND
 
-    def __init__(self, code: list[Any]) -> None:
-        self._code = code
+
+class Dependencies:
+    def __init__(self, reach: Reach) -> None:
+        self._reach = reach
         self.recording = CallRecording()
         self._found: dict[str, str] = {}
+        self._files: dict[str, str] = {}
         self._handled: set[object] = set()
         self._wanted: collections.deque[_Want] = collections.deque()
         self._own_packages: dict[str, bool] = {}
         self._file_of, self._submodules = functools.cache(file_of), functools.cache(submodules_of)
         self._resolved = functools.cache(lambda path: Path(path).resolve())
         self._parsed: dict[Path, Definitions] = {}
-
-    @functools.cached_property
-    def _reach(self) -> Reach:
-        return reach_of(self._code)
 
     def changed(self, recorded: Mapping[str, str]) -> str | None:
         """The label of one that is not as it was recorded."""
@@ -90,14 +91,14 @@ class Dependencies:
             self._handled.add(identity)
         for module in recording.imported - self._handled:
             self._want_from(module, EVERYTHING, frozenset())
-        while self._wanted and len(self._found) < _MAX_DEFINITIONS:  # the nearest first
+        while self._wanted and len(self._found) < MAX_OF_A_KIND:  # the nearest first
             self._follow(self._wanted.popleft())
-        for path, reader in list(recording.read.items()):
-            if path not in self._handled and self._is_input(path, reader):
-                self._add(self._file_label(Path(path)))
+        for path in sorted(recording.read.keys() - self._handled, key=lambda p: (not p.endswith(_SOURCE_SUFFIXES), p)):
+            if len(self._files) < MAX_OF_A_KIND and self._is_input(path, recording.read[path]):
+                self._add_file(self._file_label(Path(path)))
         self._handled |= recording.imported | recording.read.keys()
-        gone = {self._file_label(Path(p)) for p in recording.read if os.path.abspath(p) in recording.written}
-        return {label: digest for label, digest in self._found.items() if label not in gone}
+        gone = {self._file_label(Path(p)) for p in list(recording.read) if os.path.abspath(p) in recording.written}
+        return {label: digest for label, digest in (self._found | self._files).items() if label not in gone}
 
     def _is_own(self, path: str, names: Mapping[str, Any]) -> bool:
         """A library's generated code, such as Inductor's, lies outside its package and goes by the package's name."""
@@ -195,9 +196,9 @@ class Dependencies:
     def _file_label(self, path: Path) -> str:
         return f"file {os.path.relpath(path, self._folder) if path.is_absolute() else f'{_WORKING_DIRECTORY}{path}'}"
 
-    def _add(self, label: str) -> None:
+    def _add_file(self, label: str) -> None:
         if digest := self._digest(label):
-            self._found[label] = digest
+            self._files[label] = digest
 
     def _digest(self, label: str) -> str | None:
         """None if it cannot be found or read."""

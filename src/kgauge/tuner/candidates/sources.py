@@ -101,7 +101,8 @@ class _Walk:
         elif isinstance(value, staticmethod | classmethod | property):
             self.visit(value.fget if isinstance(value, property) else value.__func__, depth)
         elif isinstance(value, list | dict):
-            for item in list(value.values() if isinstance(value, dict) else value)[:_MAX_ITEMS]:
+            # Not by a subclass's own methods: a lazy table, as transformers has, would import all that it names.
+            for item in list(dict.values(value) if isinstance(value, dict) else list.__iter__(value))[:_MAX_ITEMS]:
                 if callable(item) or isinstance(item, Kernel | list | dict):
                     self.visit(item, depth, data=False)
         elif isinstance(value, type):

@@ -16,6 +16,7 @@ from kgauge.tuner.candidates.arguments import (
     takes_arguments,
     with_arguments,
 )
+from kgauge.tuner.candidates.sources import Reach, reach_of
 from kgauge.tuner.options import LAUNCH_OPTIONS, TuneOptions
 from kgauge.tuner.search.spaces import Constraint, Space
 from kgauge.tuner.values import Config
@@ -56,6 +57,11 @@ class Tunable:
         o = self.options
         sampling = (o.sampling.cache, o.sampling.setup)
         return [self.candidate, o.constraint, o.build, o.reference, o.check, o.pre_hook, *o.launch.items(), *sampling]
+
+    @functools.cached_property
+    def reach(self) -> Reach:
+        """Read it with the digest, before any call: what a call keeps comes into reach, and is not in the digest."""
+        return reach_of(self.code())
 
     def arguments(self, args: Args, kwargs: Kwargs) -> dict[str, Any]:
         return by_name(self.names, args, self.keywords(kwargs))

@@ -97,7 +97,7 @@ class Evaluator:
         self._checker = Checker(self._workspace, self._options.check, run, None if run else reference)
         self._build_errors: dict[str, str | None] = {}
         self._witness = Witness(0.0, 0.0)
-        self._dependencies, self._recorded = Dependencies(self._tunable.code()), set[str]()
+        self._dependencies, self._recorded = Dependencies(self._tunable.reach), set[str]()
         self._timer.sampler.__enter__()
 
     def warm_up(self) -> None:

@@ -4,6 +4,7 @@ import collections
 from collections.abc import Callable, Collection, Iterator
 from typing import TypeVar
 
+from kgauge.tuner.candidates.dependencies import is_cut_short
 from kgauge.tuner.candidates.keys import argument_of
 from kgauge.tuner.race.racing import Race
 from kgauge.tuner.trials import Trial
@@ -12,6 +13,14 @@ from kgauge.tuner.values import label_of
 K = TypeVar("K")
 _MANY_WRONG = 0.25  # of those that ran
 _IN_GRAPHS = 'If the calls will be replayed from a graph, tune with mode="graph".'
+
+
+def about_dependencies(labels: Collection[str]) -> Iterator[str]:
+    if is_cut_short(labels):
+        yield (
+            "The run used more of your definitions or files than an entry records, so an edit to the others will not "
+            "void the stored entry. Pass name= and version=, and raise the version with each edit."
+        )
 
 
 def about_wrong_configs(trials: Collection[Trial]) -> Iterator[str]:
