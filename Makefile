@@ -29,9 +29,9 @@ lint: $(DEV)/installed
 	$(DEV)/bin/mypy
 	$(DEV)/bin/lint-imports
 
-# Every figure in the docs. It needs a GPU, and PYTHON needs torch, Triton, CuPy, JAX, transformers and timm.
+# Every figure in the docs. It needs a GPU; PYTHON needs torch, Triton, CuPy, JAX, transformers, timm and liger-kernel.
 # SPACES is a directory of recorded search spaces; docs/tune.md says where they come from.
-BENCHMARKS := timers gate_stability pointwise real_code timeline attribution saving counters tuner training serving
+BENCHMARKS := timers verdicts first_use gate_stability pointwise real_code timeline attribution saving counters tuner liger_tuning training serving
 bench:
 	PYTHONPATH=src $(PYTHON) -m kgauge bench examples/swiglu.py
 	set -e; for name in $(BENCHMARKS); do PYTHONPATH=src $(PYTHON) benchmarks/$$name.py; done

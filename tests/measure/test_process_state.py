@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import kgauge as kg
+from kgauge.cupti import library
 from kgauge.runtime.bounded import once
 
 from processes import run_python
@@ -84,6 +85,18 @@ def work(n):
 start = threading.Barrier(4)
 print(list(concurrent.futures.ThreadPoolExecutor(4).map(work, [8, 8, 16, 32])))
 """
+
+
+def test_threads_that_load_cuptis_callbacks_at_once_share_one_copy(tmp_path):
+    (source := tmp_path / "counter.c").write_text("static int calls; int count(void) { return ++calls; }")
+    start = threading.Barrier(3)
+
+    def count(_):
+        start.wait()
+        return library.load_callbacks(source, "A test")
+
+    with concurrent.futures.ThreadPoolExecutor(3) as pool:
+        assert [loaded.count() for loaded in pool.map(count, range(3))] == [1, 2, 3]
 
 
 def test_threads_can_make_a_processs_first_call(tmp_path):

@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 
 from kgauge.errors import CuptiError, SetupError
+from kgauge.runtime.bounded import once
 from kgauge.runtime.compile import native, toolkit
 from kgauge.runtime.compile.cache import Artifact, cache_key, cached
 
@@ -76,8 +77,12 @@ def enable_hooks(subscriber: ctypes.c_void_p, callbacks: ctypes.CDLL) -> None:
         check(load().cuptiEnableCallback(1, subscriber, _DRIVER_DOMAIN, hook), "watch launches")
 
 
+@once
 def load_callbacks(source: Path, needed_for: str) -> ctypes.CDLL:
-    """A C file that includes CUPTI's headers, built through the compile cache and loaded."""
+    """A C file that includes CUPTI's headers, built through the compile cache and loaded.
+
+    Once, since each load is a private copy with state of its own.
+    """
     compiler, text = native.host_compiler("c", needed_for), source.read_text()
     flags = ["-O2", "-pthread", "-w", *(f"-I{path}" for path in include_dirs())]
     key = cache_key(native.compiler_version(compiler), text, flags, version())  # an upgrade keeps the headers' path
