@@ -50,6 +50,7 @@ class ScriptedGpu:
 
     def __init__(self, real):
         self.platform, self._real = ScriptedPlatform(), real
+        self.chip = "GH100"
         self.failures = {}  # status by function name
         self.confidential = self.subscription_taken = False
         self.enabled = self.running = self.subscribed = self.capturing = self.spoilt_capture = self.broken = False
@@ -73,7 +74,7 @@ class ScriptedGpu:
         p.isSupported = p.confidentialCompute = 1 if self.confidential else 3
 
     def getchipname(self, p):
-        p.pChipName = b"GH100"
+        self._chip_name = p.pChipName = self.chip.encode()
 
     def enable(self, p):
         if self.enabled:

@@ -23,7 +23,7 @@ def test_passes_are_those_that_hopper_ran(hopper, metrics, passes):
     assert hopper.schedule(metrics).passes == passes
 
 
-@pytest.mark.parametrize("chip", ["TU102", "GA100", "AD102", "GH100", "GB100"])
+@pytest.mark.parametrize("chip", ["TU102", "GA100", "AD102", "GH100", "GB100", "GB202", "GB20B"])
 def test_the_live_set_fits_one_pass(chip):
     schedule = one_pass_schedule(catalog_of(chip), "live")
     assert schedule.passes == 1 and overview.OCCUPANCY in schedule.metrics

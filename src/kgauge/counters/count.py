@@ -6,7 +6,7 @@ from typing import Any
 
 from kgauge.counters.launches import Segment, Work, first_difference, segments_of
 from kgauge.counters.metrics.catalog import gpu_with_counters, parse_names
-from kgauge.counters.metrics.overview import OVERVIEW, label
+from kgauge.counters.metrics.overview import label
 from kgauge.counters.replay import Replay
 from kgauge.counters.results import CountedKernel, CountReport
 from kgauge.cupti import range_profiler, range_stream
@@ -48,12 +48,13 @@ def count(
     time. Before each call its arrays are restored, `setup()` runs, and L2 is emptied unless `cache` is "warm".
     """
     check_call("count", fn, args, kwargs, setup, cache)
-    names = OVERVIEW if metrics is None else parse_names(metrics)
+    asked = None if metrics is None else parse_names(metrics)
     platform, catalog = gpu_with_counters(default_platform(arrays_in((args, kwargs))))
-    schedule = catalog.schedule(names)
+    schedule = catalog.schedule(names := asked or catalog.overview)
     with Replay(platform, fn, args, kwargs, setup=setup, cache=cache) as replay:
         replay.require_cupti_free()
         kernels, passes, notes = count_work(platform, replay, schedule, replay.survey())
+    notes += [] if asked else catalog.overview_notes()
     return CountReport(tuple(kernels), names, passes, platform.description, catalog.chip, cache, tuple(notes))
 
 

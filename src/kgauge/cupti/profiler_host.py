@@ -13,6 +13,8 @@ KINDS = ("counter", "ratio", "throughput")  # in the order of CUpti_MetricType
 _PM_SAMPLING = 1  # CUpti_ProfilerType
 # CUPTI 12.6 answers only to a full name. These sub-metrics leave a metric's unit as it is.
 _PLAIN = {"counter": ".sum", "ratio": ".ratio", "throughput": ".avg.pct_of_peak_sustained_elapsed"}
+# Counters that mean the same, and go by another name on some chips.
+_RENAMED = {"dram__bytes_read": "dram__bytes_op_read", "dram__bytes_write": "dram__bytes_op_write"}
 
 
 class Properties(NamedTuple):
@@ -55,12 +57,24 @@ class Host:
         return Properties(*((text or b"").decode() for text in (found.pDescription, found.pHwUnit, found.pDimUnit)))
 
 
+def name_on(chip: str, metric: str) -> str:
+    """What `chip` calls a metric."""
+    base, dot, sub_metric = metric.partition(".")
+    return _renamed_on(chip).get(base, base) + dot + sub_metric if base in _RENAMED else metric
+
+
+@functools.cache
+def _renamed_on(chip: str) -> dict[str, str]:
+    counters = set(Host(chip).base_metrics("counter"))
+    return {usual: own for usual, own in _RENAMED.items() if usual not in counters and own in counters}
+
+
 class PassSchedule:
-    """Which counters to read in which pass, for a list of metrics."""
+    """Which counters to read in which pass, for a list of metrics. `names` are the chip's own for them."""
 
     def __init__(self, chip: str, metrics: Sequence[str], sampled: "ctypes.Array[ctypes.c_char] | None" = None) -> None:
         self.metrics = tuple(metrics)
-        self.names = calls.c_strings(metrics)
+        self.names = calls.c_strings([name_on(chip, metric) for metric in metrics])
         self.host = Host(chip, sampled)  # its own, since a host object never forgets a metric
         handle = self.host.handle
         calls.ConfigAddMetrics(pHostObject=handle, ppMetricNames=self.names, numMetrics=len(metrics)).run()

@@ -12,7 +12,6 @@ from kgauge.counters.analysis.roofs import measure_roofs
 from kgauge.counters.analysis.verdict import Evidence, judge
 from kgauge.counters.count import count
 from kgauge.counters.metrics.catalog import gpu_with_counters
-from kgauge.counters.metrics.overview import OVERVIEW
 from kgauge.counters.profile import profile
 from kgauge.counters.replay import Replay
 from kgauge.errors import KgaugeError, describe_error
@@ -87,13 +86,20 @@ def _entry(fn: Callable[..., Any], case: Case, platform: Platform) -> EntryFindi
 
 def _add_counters(entry: EntryFindings, fn: Callable[..., Any], case: Case, platform: Platform) -> None:
     options: dict[str, Any] = {"kwargs": case.kwargs, "setup": case.setup}
-    entry.counters = count(fn, case.args, metrics=OVERVIEW + traffic.BYTE_METRICS, **options)
+    catalog = gpu_with_counters(platform)[1]
+    byte_metrics = traffic.BYTE_METRICS * all(map(catalog.has, traffic.BYTE_METRICS))
+    entry.counters = count(fn, case.args, metrics=catalog.overview + byte_metrics, **options)
     if not entry.counters:
         return
-    entry.nbytes = entry.nbytes or Amount(traffic.counted_bytes(entry.counters), "counted")
-    if entry.flops is None and (metrics := traffic.flop_metrics(gpu_with_counters(platform)[1])):
+    if not byte_metrics:
+        entry.missing["Counted bytes"] = f"The {catalog.chip} has no DRAM counters. Give kg.Case nbytes=."
+    elif entry.nbytes is None:
+        entry.nbytes = Amount(traffic.counted_bytes(entry.counters), "counted")
+    if entry.flops is None and (metrics := traffic.flop_metrics(catalog)):
         with _part("Counted operations", entry.missing):
             entry.flops = Amount(traffic.counted_flops(count(fn, case.args, metrics=metrics, **options)), "counted")
+    elif entry.flops is None:
+        entry.missing["Counted operations"] = f"The {catalog.chip} does not count tensor work. Give kg.Case flops=."
 
 
 def _add_scopes(entry: EntryFindings, fn: Callable[..., Any], case: Case) -> None:

@@ -18,7 +18,7 @@ COUNTERS = Format("kgauge-counters", 1)
 CountRow = tuple[Row, CountReport | None]
 
 
-def count_point(point: BenchmarkPoint, metrics: Sequence[str], cache: str) -> Iterator[CountRow]:
+def count_point(point: BenchmarkPoint, metrics: Sequence[str] | None, cache: str) -> Iterator[CountRow]:
     def run(fn: Callable[..., Any], case: Case) -> CountReport:
         return count(fn, case.args, kwargs=case.kwargs, metrics=metrics, setup=case.setup, cache=cache)
 

@@ -9,7 +9,7 @@ from kgauge.cli import CHECK_FAILED
 from kgauge.cli.options import BenchmarkFile, Keyword, PlatformName, open_platform
 from kgauge.counters.count import check_cache
 from kgauge.counters.metrics.catalog import gpu_with_counters, parse_names
-from kgauge.counters.metrics.overview import MEANINGS, OVERVIEW
+from kgauge.counters.metrics.overview import MEANINGS
 from kgauge.display.text import show
 from kgauge.storage.atomic import check_writable, write_output
 from kgauge.suite.benchmark_file import load_points
@@ -27,12 +27,12 @@ def command(
     """Read hardware counters for each kernel of each benchmark in FILE."""
     check_writable(json)
     check_cache(cache)
-    names = OVERVIEW if metrics is None else parse_names(metrics)
+    asked = None if metrics is None else parse_names(metrics)
     gpu, catalog = gpu_with_counters(open_platform(platform))
-    catalog.schedule(names)
+    names = catalog.schedule(asked or catalog.overview).metrics
     rows = []
     for point in load_points(file, keyword):
-        for row in count_point(point, names, cache):
+        for row in count_point(point, asked, cache):
             show(count_parts(*row))
             rows.append(row)
     show(f"{MEANINGS[name].name}: {MEANINGS[name].meaning}" for name in names if name in MEANINGS)

@@ -8,7 +8,7 @@ import typer
 from rich.console import Console
 
 from kgauge.counters.metrics.catalog import Catalog, Metric, catalog_of, gpu_with_counters, parse_names
-from kgauge.counters.metrics.overview import MEANINGS, OVERVIEW
+from kgauge.counters.metrics.overview import MEANINGS
 from kgauge.cupti.profiler_host import KINDS
 from kgauge.errors import InputError
 from kgauge.runtime.selection import default_platform
@@ -45,7 +45,7 @@ def command(
 
 def _print_overview(catalog: Catalog) -> None:
     print("\nThe overview (* is left out of live mode):")
-    for name in filter(catalog.has, OVERVIEW):
+    for name in catalog.overview:
         known = MEANINGS[name]
         print(f"  {name}{' *' * (name not in catalog.live_set)}\n      {known.name}: {known.meaning}")
 

@@ -265,11 +265,12 @@ def memory_latency(k: KernelModel) -> Suspect | None:
         return k.cost(index, ["long_scoreboard"])
 
     loads = k.indices({"LDG", "LD", "LDGSTS", "DEPBAR", "TEX", "TLD"})
-    if k.indices(_ASYNCHRONOUS) or (share := sum(map(waited, loads))) < 0.4:
+    # Warps wait for loads at DRAM's roof too, and only its counters tell that apart.
+    if k.lacks_dram or k.indices(_ASYNCHRONOUS) or (share := sum(map(waited, loads))) < 0.4:
         return None
     worst = k.worst(loads, waited)
     here, width = sum(map(waited, k.same_line(worst, loads))), access_bytes(k.code[worst])
     narrow = f" It reads {width} byte{'s' * (width > 1)} a thread." * (width < 16 and k.code[worst].opcode == "LDG")
-    dram = k.of_peak.get("dram", 0)
-    evidence = f"Warps wait for this load in {here:.0%} of the samples, while DRAM is at {dram:.0%} of its peak."
+    dram = f", while DRAM is at {k.of_peak['dram']:.0%} of its peak" if k.of_peak else ""
+    evidence = f"Warps wait for this load in {here:.0%} of the samples{dram}."
     return Suspect(worst, evidence + narrow, share)

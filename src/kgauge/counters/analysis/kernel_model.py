@@ -32,6 +32,7 @@ class KernelModel:
         self.start_share = START_US / max(launch.duration_us, START_US)
         self.of_peak = {key: self.counters[u.metric] / 100 for key, u in UNITS.items() if u.metric in self.counters}
         self.of_roof = {key: share / UNITS[key].roof for key, share in self.of_peak.items()}
+        self.lacks_dram = bool(self.of_peak) and "dram" not in self.of_peak  # as chips on the system's memory do
 
     def floor(self, kept: Mapping[str, float] | None = None) -> float:
         """The share of the time that would be left if each unit had the share `kept` of its work and never waited."""

@@ -17,6 +17,7 @@ _NO_COUNTERS = (
     "small_grid were looked for, and their estimates may be high."
 )
 _NEED_COUNTS = ("uncoalesced", "bank_conflicts", "divergence")
+_NO_DRAM = "This chip has no DRAM counters. If memory is at its roof, the estimates are too high."
 _FROM_TOTALS = "Its findings rest on the kernel's totals, and may name a neighbouring line."
 
 
@@ -24,7 +25,7 @@ def analysed(recording: KernelRecording, sm: SmLimits, sm_count: int) -> KernelP
     k, launch = KernelModel(recording, sm, sm_count), recording.launch
     diagnoses = diagnose(k)
     at_roof = not diagnoses and _is_at_roof(k)
-    notes = list(recording.notes)
+    notes = [*recording.notes, *[_NO_DRAM] * k.lacks_dram]
     if k.measured and not k.of_roof:
         notes.append(_NO_COUNTERS)
     elif not recording.counted and any(each.rule.code in _NEED_COUNTS for each in diagnoses):

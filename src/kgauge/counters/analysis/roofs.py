@@ -22,7 +22,7 @@ class Roofs(NamedTuple):
 
 
 def measure_roofs(platform: Platform) -> Roofs:
-    matmul = _matmul(platform.device)
+    matmul = _matmul(platform)
     return Roofs(_copy_rate(platform), _fma_rate(platform), _rate(matmul, 2 * _MATMUL_SIZE**3) if matmul else None)
 
 
@@ -46,12 +46,14 @@ def _fma_rate(platform: Platform) -> float:
     return _rate(lambda: kernel.launch(blocks, _THREADS, out, 0.5, _FMA_ROUNDS), flops)
 
 
-def _matmul(device: int) -> Callable[[], Any] | None:
+def _matmul(platform: Platform) -> Callable[[], Any] | None:
     """A 16-bit product of random matrices, since zeros draw less power and so run faster than real data."""
-    shape = (_MATMUL_SIZE, _MATMUL_SIZE)
+    device, shape = platform.device, (_MATMUL_SIZE, _MATMUL_SIZE)
     if (torch := sys.modules.get("torch")) and torch.cuda.is_available():
         seeded = torch.Generator(f"cuda:{device}")
-        a, b = torch.randn(2, *shape, generator=seeded, dtype=torch.bfloat16, device=f"cuda:{device}")
+        # Turing's tensor cores have no bfloat16.
+        dtype = torch.bfloat16 if platform.info.compute_capability >= 80 else torch.float16
+        a, b = torch.randn(2, *shape, generator=seeded, dtype=dtype, device=f"cuda:{device}")
     elif cupy := sys.modules.get("cupy"):
         a, b = cupy.random.default_rng(0).standard_normal((2, *shape), dtype="float32").astype("float16")
     else:

@@ -97,6 +97,8 @@ def _counters(e: Evidence) -> Verdict | None:
     if math.isnan(compute + memory):
         return None
     if max(compute, memory) < NEAR_PEAK:
+        if math.isnan(dram):  # the chip has no such counter, and memory may well be at its peak
+            return None
         why = f"compute is at {compute:.0f}% of its peak and memory at {memory:.0f}%"
         if (issue := _weighted(e.counted, ISSUE)) >= NEAR_PEAK:  # of the cycles in which an SM has work
             return _bound_by(IDLE, f"{why}, though the SMs that have work issue in {issue:.0f}% of their cycles")

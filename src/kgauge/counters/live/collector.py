@@ -9,7 +9,7 @@ from kgauge.counters.live.placement import KernelSlice as KernelSlice
 from kgauge.counters.live.placement import LiveRange as LiveRange
 from kgauge.counters.live.placement import place_on_kernels, place_on_zones
 from kgauge.counters.metrics.catalog import Catalog, gpu_with_counters, parse_names
-from kgauge.counters.metrics.overview import MEANINGS, OVERVIEW
+from kgauge.counters.metrics.overview import MEANINGS
 from kgauge.cupti import range_profiler, range_stream
 from kgauge.cupti.profiler_calls import error_for
 from kgauge.cupti.profiler_host import PassSchedule
@@ -64,9 +64,9 @@ class LiveCounters:
         self._platform, catalog = gpu_with_counters(platform)
         self._schedule = one_pass_schedule(catalog, metrics)
         self.metrics = self._schedule.metrics
-        self.left_out = tuple(name for name in OVERVIEW if name not in self.metrics) if metrics == "live" else ()
+        self.left_out = tuple(m for m in catalog.overview if m not in self.metrics) if metrics == "live" else ()
         self.lost = 0
-        self.notes: list[str] = []
+        self.notes = catalog.overview_notes() if metrics == "live" else []
         if self.left_out:
             names = ", ".join(f"{MEANINGS[name].name} ({name})" for name in self.left_out)
             self._note(f"One pass on the {catalog.chip} has no room for: {names}. kg.count gives them.")

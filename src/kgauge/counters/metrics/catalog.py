@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from kgauge.counters.metrics.overview import LIVE_EXTRAS, MEANINGS, OVERVIEW
 from kgauge.cupti import range_profiler
-from kgauge.cupti.profiler_host import KINDS, Host, PassSchedule
+from kgauge.cupti.profiler_host import KINDS, Host, PassSchedule, name_on
 from kgauge.errors import CountersError, InputError
 from kgauge.runtime.cuda.platform import CudaPlatform
 from kgauge.runtime.platform import Platform
@@ -54,8 +54,20 @@ class Catalog:
         return [metric for metric in every if wanted in metric.name.lower() or wanted in metric.description.lower()]
 
     def has(self, name: str) -> bool:
-        base = self._base_of(name)
+        base = self._base_of(name := name_on(self.chip, name))
         return base is not None and name[len(base) :] in self._sub_metrics(base)
+
+    def bases(self, prefix: str) -> list[str]:
+        return [name for name in self._kinds if name.startswith(prefix)]
+
+    @functools.cached_property
+    def overview(self) -> tuple[str, ...]:
+        return tuple(filter(self.has, OVERVIEW))
+
+    def overview_notes(self) -> list[str]:
+        """On what this chip's overview lacks."""
+        names = ", ".join(MEANINGS[metric].name for metric in OVERVIEW if metric not in self.overview)
+        return [f"The {self.chip} has no counter for: {names}."] * bool(names)
 
     def suggest(self, name: str) -> list[str]:
         """The full names that `name` most likely stands for."""
