@@ -42,13 +42,23 @@ class ScriptedGpu(SimPlatform):
         self.log, self.timeouts = [], 0
         self._queue, self._captured, self._events = collections.deque(), None, []
         self._free_ns, self._cold = 0, False
-        self._previous = None
+        self._previous, self._all = None, [self]
         self.context = SimpleNamespace(call=lambda doing, function, *args: function(*args)[1])
         self.api = SimpleNamespace(
             cuEventCreate=lambda flags: (0, SimpleNamespace()),
             cuEventRecord=lambda event, stream: (self._submit("event", event) or 0, None),
             cuEventElapsedTime=lambda a, b: (0, (b.ns - a.ns) / 1e6 * (-1 if self.events_run_backwards else 1)),
         )
+
+    def add_second(self):
+        """Another GPU of the same process. This one's `record` sees the work of both."""
+        second = ScriptedGpu()
+        self.device, second.device, second.description = 0, 1, "Second GPU"
+        self._all = second._all = [self, second]
+        return second
+
+    def other_devices(self):
+        return [gpu.device for gpu in self._all if gpu is not self]
 
     def run(self, us, stream=0, name="work"):
         """Queue a kernel. It takes COLD_US longer after a flush. One named "dependent" starts early."""
@@ -97,15 +107,21 @@ class ScriptedGpu(SimPlatform):
     def record(self, who, **kinds):
         """Stands in for `kgauge.cupti.activity.record`."""
 
+        def forget():
+            for gpu in self._all:
+                gpu.log = []
+
         def take():
-            found, self.log = sorted(self.log, key=lambda record: record[1]), []
+            found = [(*record, device) for device, gpu in enumerate(self._all) for record in gpu.log]
+            found.sort(key=lambda record: record[1])
+            forget()
             rows = np.zeros(len(found), ROW)
             rows["label"] = range(len(found))
-            for column, index in (("start_ns", 1), ("end_ns", 2), ("stream", 3)):
+            for column, index in (("start_ns", 1), ("end_ns", 2), ("stream", 3), ("device", 4)):
                 rows[column] = [record[index] for record in found]
             return Activity(rows, tuple(record[0] for record in found))
 
-        self.log = []
+        forget()
         recording = SimpleNamespace(take=take)
         yield recording
         recording.activity = take()

@@ -14,6 +14,7 @@ from kgauge.counters import count, replay
 from kgauge.counters.live.collector import KernelSlice
 from kgauge.cupti import activity, holder, library, profiler_calls, range_profiler, range_stream
 from kgauge.cupti.activity_rows import ROW, Activity
+from kgauge.runtime import registry
 from kgauge.runtime.cuda import driver
 from kgauge.runtime.cuda.platform import CudaPlatform
 from kgauge.runtime.device import H100
@@ -34,9 +35,12 @@ class CallbackData(ctypes.Structure):
 
 
 class ScriptedPlatform(CudaPlatform):
-    def __init__(self):
-        self.device, self.info = 0, H100
-        self.context = SimpleNamespace(handle=CONTEXT, active=contextlib.nullcontext)
+    def __init__(self, device=0):
+        self.device, self.info, self.others = device, H100, []
+        self.context = SimpleNamespace(handle=CONTEXT + device, active=contextlib.nullcontext)
+
+    def other_devices(self):
+        return self.others
 
     def synchronize(self, stream=None):
         pass
@@ -50,7 +54,7 @@ class ScriptedGpu:
 
     def __init__(self, real):
         self.platform, self._real = ScriptedPlatform(), real
-        self.chip = "GH100"
+        self.chip, self.device_of = "GH100", lambda name: 0
         self.failures = {}  # status by function name
         self.confidential = self.subscription_taken = False
         self.enabled = self.running = self.subscribed = self.capturing = self.spoilt_capture = self.broken = False
@@ -79,7 +83,7 @@ class ScriptedGpu:
     def enable(self, p):
         if self.enabled:
             return profiler_calls.BUSY
-        self.enabled, p.pRangeProfilerObject = True, 1
+        self.enabled, self.context, p.pRangeProfilerObject = True, p.ctx, 1
 
     def disable(self, p):
         self.enabled = self.running = self.broken = False
@@ -135,7 +139,8 @@ class ScriptedGpu:
     @contextlib.contextmanager
     def _driver_call(self, which, name=""):
         result, params = ctypes.c_int(), (ctypes.c_int64 * 4)(hash(name))
-        data = CallbackData(result=ctypes.addressof(result), context=CONTEXT, correlation=len(self.kernels) + 1)
+        data = CallbackData(result=ctypes.addressof(result), correlation=len(self.kernels) + 1)
+        data.context = CONTEXT + self.device_of(name)
         data.params = ctypes.addressof(params)
         for data.site in (0, 1):
             if self.subscribed:
@@ -146,6 +151,8 @@ class ScriptedGpu:
     def _run(self, name, value, correlation, graph):
         with self._lock:
             self.kernels.append(KernelSlice(name, time.monotonic_ns(), time.monotonic_ns(), correlation, graph))
+            if self.running and self.context != CONTEXT + self.device_of(name):
+                return
             if self.running and self.automatic:
                 self.pending.append(value)
                 self.broken |= bool(graph)
@@ -182,6 +189,7 @@ class ScriptedGpu:
         rows["label"], rows["end_ns"] = range(len(kernels)), 5000
         rows["grid"], rows["block"] = (1024, 1, 1), (256, 1, 1)
         rows["correlation"], rows["graph"] = [k.correlation_id for k in kernels], [k.graph_id for k in kernels]
+        rows["device"] = [self.device_of(k.name) for k in kernels]
         recording.activity = Activity(rows, tuple(k.name for k in kernels))
 
     @property
@@ -201,3 +209,10 @@ def scripted(monkeypatch):
     monkeypatch.setattr(count, "default_platform", lambda _: gpu.platform)
     monkeypatch.setattr(replay, "flusher_on", lambda _: lambda _: None)
     return gpu
+
+
+@pytest.fixture
+def second_gpu(scripted, monkeypatch):
+    first, second = scripted.platform, ScriptedPlatform(1)
+    first.others, second.others, second.info = [1], [0], H100._replace(name="Second GPU")
+    monkeypatch.setattr(registry, "_platform_on", (first, second).__getitem__)

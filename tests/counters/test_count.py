@@ -189,3 +189,15 @@ def test_no_permission_ends_the_command_rather_than_one_row(scripted):
     scripted.failures["cuptiRangeProfilerEnable"] = 35
     with pytest.raises(CountersError, match="ERR_NVGPUCTRPERM"):
         list(count_point(BenchmarkPoint("b", {}, lambda: scripted.launch), OVERVIEW, "cold"))
+
+
+def test_the_gpu_that_does_the_work_is_counted(scripted, second_gpu):
+    scripted.device_of = lambda name: 1
+    report = kg.count(scripted.launch, ("k", 7))
+    assert (values(report), report.device, report.notes) == ([("k", 7)], "Second GPU", ())
+
+
+def test_launches_on_a_gpu_that_is_not_counted_get_a_note(scripted, second_gpu):
+    scripted.device_of = lambda name: name == "far"
+    report = kg.count(lambda: (scripted.launch("near", 7), scripted.launch("far", 8)))
+    assert values(report) == [("near", 7)] and "cuda:1, which is left out" in str(report)

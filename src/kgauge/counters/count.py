@@ -50,11 +50,14 @@ def count(
     check_call("count", fn, args, kwargs, setup, cache)
     asked = None if metrics is None else parse_names(metrics)
     platform, catalog = gpu_with_counters(default_platform(arrays_in((args, kwargs))))
-    schedule = catalog.schedule(names := asked or catalog.overview)
+    catalog.schedule(asked or catalog.overview)  # a misspelt name fails before any call
     with Replay(platform, fn, args, kwargs, setup=setup, cache=cache) as replay:
         replay.require_cupti_free()
-        kernels, passes, notes = count_work(platform, replay, schedule, replay.survey())
-    notes += [] if asked else catalog.overview_notes()
+        work = replay.survey()
+        platform, catalog = gpu_with_counters(replay.platform)
+        names = asked or catalog.overview
+        kernels, passes, notes = count_work(platform, replay, catalog.schedule(names), work)
+    notes += replay.notes + ([] if asked else catalog.overview_notes())
     return CountReport(tuple(kernels), names, passes, platform.description, catalog.chip, cache, tuple(notes))
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from kgauge.counters.analysis.kernel_profile import analysed
 from kgauge.counters.analysis.occupancy import limits_of
@@ -19,7 +19,6 @@ from kgauge.cupti.profiler_calls import CountersUnavailable
 from kgauge.errors import CuptiError, SetupError
 from kgauge.runtime.arrays.nested import arrays_in
 from kgauge.runtime.cuda.platform import CudaPlatform
-from kgauge.runtime.platform import Platform
 from kgauge.runtime.selection import default_platform
 
 _ON_SIM = (
@@ -45,30 +44,23 @@ def profile(
     """
     check_call("profile", fn, args, kwargs, setup, cache)
     platform = default_platform(arrays_in((args, kwargs)))
-    recordings, notes = record(platform, fn, args, kwargs, setup, cache)
-    sm = limits_of(platform)
+    with Replay(platform, fn, args, kwargs, setup=setup, cache=cache, who="kg.profile") as replay:
+        recordings, notes = record(replay)
+    platform, sm = replay.platform, limits_of(replay.platform)
     kernels = tuple(analysed(recording, sm, platform.info.sm_count) for recording in recordings)
     return Profile(kernels, platform.description, cache, tuple(notes))
 
 
-def record(
-    platform: Platform,
-    fn: Callable[..., Any],
-    args: Sequence[Any] = (),
-    kwargs: Mapping[str, Any] | None = None,
-    setup: Callable[[], Any] | None = None,
-    cache: str = "cold",
-) -> tuple[list[KernelRecording], list[str]]:
+def record(replay: Replay) -> tuple[list[KernelRecording], list[str]]:
     """The recordings, and notes on the whole call."""
-    with Replay(platform, fn, args, kwargs, setup=setup, cache=cache, who="kg.profile") as replay:
-        if isinstance(platform, CudaPlatform):
-            recordings, notes = _on_gpu(platform, replay)
-        else:
-            recordings, notes = unmeasured.record_own(replay), [_ON_SIM.format(platform.info.name)]
-    return recordings, notes + ["The call launched no kernel."] * (not recordings)
+    if isinstance(replay.platform, CudaPlatform):
+        recordings, notes = _on_gpu(replay)
+    else:
+        recordings, notes = unmeasured.record_own(replay), [_ON_SIM.format(replay.platform.info.name)]
+    return recordings, notes + replay.notes + ["The call launched no kernel."] * (not recordings)
 
 
-def _on_gpu(platform: CudaPlatform, replay: Replay) -> tuple[list[KernelRecording], list[str]]:
+def _on_gpu(replay: Replay) -> tuple[list[KernelRecording], list[str]]:
     replay.require_cupti_free()
     try:
         with activity.record("kg.profile"):
@@ -76,6 +68,7 @@ def _on_gpu(platform: CudaPlatform, replay: Replay) -> tuple[list[KernelRecordin
     except (SetupError, CuptiError) as error:  # no CUPTI, no C compiler, or confidential compute
         return unmeasured.record_own(replay), [_UNMEASURED.format(error), _OWN_ONLY]
     work = replay.survey()
+    platform = cast(CudaPlatform, replay.platform)
     transfers = sum(item.kind != "kernel" for item in work)
     notes = [f"Copies and memsets are not kernels, and have no lines. The call made {transfers}."] * bool(transfers)
     if transfers == len(work):

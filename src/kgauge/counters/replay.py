@@ -12,13 +12,18 @@ from kgauge.measure.work import finished
 from kgauge.runtime.arrays.libraries import current_stream
 from kgauge.runtime.arrays.nested import arrays_in
 from kgauge.runtime.platform import Platform
+from kgauge.runtime.registry import platform_on
+from kgauge.runtime.selection import gpu_names
 from kgauge.verify.workspace import Roles, Workspace
 
 T = TypeVar("T")
 
 
 class Replay:
-    """After any number of calls, the arrays are as one call leaves them. If its `with` block fails, as before."""
+    """After any number of calls, the arrays are as one call leaves them. If its `with` block fails, as before.
+
+    `survey` moves `platform` to the GPU that the calls turn out to work on.
+    """
 
     def __init__(
         self,
@@ -31,14 +36,23 @@ class Replay:
         cache: str = "cold",
         who: str = "kg.count",
     ) -> None:
-        self.platform, self.who = platform, who
+        self.who, self._cache, self._gpus = who, cache, set[int]()
         self._fn, self._args, self._kwargs, self._setup = fn, args, dict(kwargs or {}), setup
-        self._stream = current_stream(platform.device, arrays_in((args, self._kwargs)))
-        if platform.is_capturing(self._stream):
-            raise CountersError(f"{who} cannot run while a graph is being captured. Give it the graph's replay.")
-        platform.synchronize()
+        self._move_to(platform)
         self._arrays = Workspace({"args": args, "kwargs": self._kwargs}, Roles(), on_device=True)
-        self._flush = flusher_on(platform) if cache == "cold" and not platform.simulated else None
+
+    def _move_to(self, platform: Platform) -> None:
+        self.platform, self._stream = platform, current_stream(platform.device, arrays_in((self._args, self._kwargs)))
+        if platform.is_capturing(self._stream):
+            raise CountersError(f"{self.who} cannot run while a graph is being captured. Give it the graph's replay.")
+        platform.synchronize()
+        self._flush = flusher_on(platform) if self._cache == "cold" and not platform.simulated else None
+
+    @property
+    def notes(self) -> list[str]:
+        others = self._gpus - {self.platform.device}
+        note = f"The call also works on {gpu_names(others)}, which is left out: this is cuda:{self.platform.device}."
+        return [note] * bool(others)
 
     def __enter__(self) -> Self:
         return self
@@ -81,9 +95,13 @@ class Replay:
         recorded = self.run(activity.record(self.who, transfers=True)).activity
         if lost := recorded.dropped + recorded.untimed:
             raise CountersError(f"CUPTI lost {lost} of the call's records, so its kernels cannot be named. Try again.")
+        self._gpus = set(recorded["device"].tolist())
         return work_in(recorded, self.platform.device)
 
     def survey(self) -> list[Work]:
         """What a call launches once it has compiled and loaded all that it needs."""
         self.run(contextlib.nullcontext())
+        if (work := self.observe()) or not self._gpus:
+            return work
+        self._move_to(platform_on(min(self._gpus)))
         return self.observe()

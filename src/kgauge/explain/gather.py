@@ -41,7 +41,13 @@ def gather(file: str, points: Iterable[BenchmarkPoint], platform: Platform) -> F
         if findings.roofs.tensor_flops is None:
             findings.missing["The tensor-core roof"] = "It is measured with torch's or CuPy's matmul. Import either."
     for entry in (entry for point in findings.points for entry in point.entries):
-        if entry.measurement and "Kernels" not in entry.missing:
+        if entry.measurement and entry.measurement.device != platform.description:
+            entry.nbytes = entry.flops = None
+            entry.missing["Roofline and verdict"] = (
+                f"It ran on the {entry.measurement.device}, and the roofs are those of the {platform.description}. "
+                "Choose its GPU with CUDA_VISIBLE_DEVICES."
+            )
+        elif entry.measurement and "Kernels" not in entry.missing:
             nbytes, flops = (amount.value if amount else None for amount in (entry.nbytes, entry.flops))
             timing = entry.measurement.median_us, platform.info.sm_count, entry.measurement.host_us
             evidence = Evidence(entry.work, *timing, entry.counters or (), nbytes, flops, findings.roofs)

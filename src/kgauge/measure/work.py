@@ -11,6 +11,7 @@ from kgauge.runtime.arrays.libraries import ArrayLibrary, gpu_libraries
 from kgauge.runtime.arrays.nested import leaves
 from kgauge.runtime.arrays.view import is_jax
 from kgauge.runtime.platform import CapturedGraph, Platform
+from kgauge.runtime.registry import platform_on
 
 
 def bind(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Callable[[], Any]:
@@ -44,10 +45,16 @@ def settle(result: Any) -> None:
 
 
 def finished(platform: Platform, work: Callable[[], Any]) -> Any:
-    """Call `work`, and wait until the device has done it."""
+    """Call `work`, and wait until it is done, on whichever GPU."""
     settle(result := work())
-    platform.synchronize()
+    wait_for_all(platform)
     return result
+
+
+def wait_for_all(platform: Platform) -> None:
+    platform.synchronize()
+    for device in platform.other_devices():
+        platform_on(device).synchronize()
 
 
 def capturing_libraries(platform: Platform, arrays: Iterable[Any]) -> list[ArrayLibrary]:

@@ -4,7 +4,7 @@ import dataclasses
 import numbers
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Self
 
 from kgauge.errors import InputError
@@ -16,7 +16,7 @@ from kgauge.runtime.arrays.libraries import current_stream
 from kgauge.runtime.arrays.nested import arrays_in
 from kgauge.runtime.platform import Platform
 from kgauge.runtime.registry import platform_on
-from kgauge.runtime.selection import default_platform
+from kgauge.runtime.selection import default_platform, gpu_names, gpus_holding
 
 _STAMPS = 2
 
@@ -138,10 +138,12 @@ class Worker:
         job, stream, held = Job(call), current_stream(platform.device, args), (*args, *kwargs.values(), fn)
         with borrow_harness(platform) as harness:
             result = run_untimed(job, platform)
+            self._refuse_other_gpus(gpus_holding(arrays_in((args, kwargs, result))))
             libraries = capturing_libraries(platform, arrays_in((args, kwargs, result)))
             if not libraries or dispatches_later(result):  # sim, or no stream that could be captured
                 return Prepared(False, mailbox, lambda on: mailbox.stamped(call, on), held)
             seen = inspect(job, platform, stream)
+            self._refuse_other_gpus(seen.gpus)
             if cause := why_no_graph(job, seen, libraries, harness, stream):
                 raise cannot_capture(cause)
             launches = seen.launches and seen.launches + _STAMPS
@@ -154,7 +156,19 @@ class Worker:
 
     def _run(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Moments:
         mailbox, call = self._open_mailbox(), bind(fn, args, kwargs)
-        return mailbox.time(lambda on: mailbox.stamped(call, on), current_stream(self._platform.device, args))
+        stream, results = current_stream(self._platform.device, args), list[Any]()
+        moments = mailbox.time(lambda on: results.append(mailbox.stamped(call, on)), stream)
+        if self._platform.other_devices():
+            self._refuse_other_gpus(gpus_holding(arrays_in((args, kwargs, results))))
+        return moments
+
+    def _refuse_other_gpus(self, used: Iterable[int]) -> None:
+        own, gpus = self._platform.device, set(used)
+        if gpus and own not in gpus and not self._platform.simulated:
+            raise InputError(
+                f"The call works on {gpu_names(gpus)}, and this worker times cuda:{own}. "
+                f"Use kg.Worker(device={min(gpus)})."
+            )
 
     def _run_prepared(self, prepared: Prepared) -> Moments:
         mailbox = self._open_mailbox()

@@ -116,6 +116,10 @@ class Platform(abc.ABC):
     def order(self, first: int, then: int) -> None:
         """Make stream `then` wait for what stream `first` holds now."""
 
+    def other_devices(self) -> list[int]:
+        """The other GPUs that this process uses."""
+        return []
+
     def new_stream(self) -> int:
         """A stream that does not wait for the default one."""
         return 0

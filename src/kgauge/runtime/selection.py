@@ -1,6 +1,6 @@
 """Which platform to use: arrays choose a kernel's, and the machine chooses a timer's."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from kgauge import settings
@@ -18,9 +18,16 @@ def default_platform(arrays: Iterable[Any] = ()) -> Platform:
     """
     if (settings.platform() or ("cuda" if driver.is_installed() else "sim")) == "sim":
         return platform_on(HOST)
-    devices = (device for array in arrays if (device := view_of(array).device) != HOST)
-    first = next(devices, None)
+    first = next(gpus_holding(arrays), None)
     return platform_on(driver.current_device() if first is None else first)
+
+
+def gpus_holding(arrays: Iterable[Any]) -> Iterator[int]:
+    return (device for array in arrays if (device := view_of(array).device) != HOST)
+
+
+def gpu_names(devices: Iterable[int]) -> str:
+    return " and ".join(f"cuda:{device}" for device in sorted(devices))
 
 
 def current_platform() -> str:

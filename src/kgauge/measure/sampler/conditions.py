@@ -17,6 +17,7 @@ class Needs(NamedTuple):
     launches: int | None  # in one call; None if unknown
     other_streams: bool
     has_setup: bool
+    several_gpus: bool
     call_bytes: int = 0  # for rotation, as the next one
     max_copies: int = 0
 
@@ -47,6 +48,8 @@ def choose_conditions(
         max_calls = min(min(each.max_copies, QUEUE_LAUNCHES // (each.launches or 2)) for each in needs)
         ring = plan_ring(nbytes, info.l2_bytes, nbytes / info.peak_bytes_per_s * 1e6, max_calls)
     chosen = Conditions(timer, False, not ring.exceeds_l2 if ring else options.cache == "cold", ring, gated)
+    if any(each.several_gpus for each in needs):
+        return chosen._replace(timer=TimerChoice("host", "the work uses several GPUs"))
     # A gate hides the host as well as a graph does, until the launches no longer fit behind it.
     wanted = any(chosen.overflows(each.launches) for each in needs)
     # A graph would not see what a set-up rebinds.

@@ -37,6 +37,7 @@ class Job:
     flush: bool = False
     rewarm: bool = False  # run it once untimed, where another job has just had the cache
     dispatches_later: bool = False  # if not, no time is spent on looking through its result
+    other_gpus: Sequence[Platform] = ()  # that it works on too, and that the host's timer must wait for
     host_ns: float = 0.0
     gated: bool = True
     held: int = 0
@@ -56,6 +57,10 @@ class Job:
     def attempt_call(self) -> Any:
         self.attempt(self.setup)
         return self.attempt(self.work)
+
+    def wait_for_other_gpus(self) -> None:
+        for gpu in self.other_gpus:
+            gpu.synchronize()
 
     def note_gate(self, held: bool, strays: float) -> None:
         """A stray leak is a pause of the host. Many mean that the work waits for the GPU, which a gate forbids."""
@@ -131,6 +136,7 @@ class Harness:
                     if self.on_gpu and job.rewarm and (slot == 0 or jobs[slot - 1] is not job):
                         settle(job.attempt_call())
                     job.attempt(job.setup)
+                    job.wait_for_other_gpus()
                     bracket = job, timer, gate if job.gated else None, flush if job.flush else None
                     host_times_us.append(_bracket(*bracket, line_up, slot, stream))
                 self.throttled_by = monitor_of(self.platform).throttled_by()  # while the GPU is still busy
@@ -177,6 +183,7 @@ def _bracket(
         timer.stop(slot, stream)
     finally:  # Ctrl-C too must open the gate
         held = gate.open() if gate else True
+    job.wait_for_other_gpus()
     timer.finish(slot, stream, result if job.dispatches_later else None)
     if gate:
         job.note_gate(held, gate.strays)

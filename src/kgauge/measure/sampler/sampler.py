@@ -29,7 +29,8 @@ from kgauge.runtime.arrays.libraries import current_stream, view_of
 from kgauge.runtime.arrays.nested import arrays_in
 from kgauge.runtime.nvml import monitor_of
 from kgauge.runtime.platform import Platform
-from kgauge.runtime.selection import default_platform
+from kgauge.runtime.registry import platform_on
+from kgauge.runtime.selection import default_platform, gpu_names, gpus_holding
 from kgauge.verify.random_state import random_state_kept
 
 _MAX_FRUITLESS_PASSES = 8
@@ -39,26 +40,30 @@ _SHORTEST_WATCH_S, _LONGEST_WATCH_S = 0.002, 0.05
 class Sampler:
     """`arrays` is anything that holds the work's arrays. They choose the device and the stream.
 
+    If the first entry turns out to work on another GPU, the sampler moves there, unless it has a `platform` or a group.
+
     All entries of a draw are measured under the same `Conditions`. When those change, earlier samples are forgotten.
     """
 
     def __init__(self, options: Options, arrays: Any = (), platform: Platform | None = None, group: Any = None) -> None:
         found = arrays_in(arrays)
-        self.options = options
-        self.platform = platform or default_platform(found)
-        self.stream = current_stream(self.platform.device, found)
-        if self.platform.is_capturing(self.stream):
-            raise MeasureError("Nothing can be timed while a graph is being captured. Measure before the capture.")
+        self.options, self._may_move = options, platform is None and group is None
+        self._move_to(platform or default_platform(found), found)
         self.ranks = ranks_of(group, self.platform)
         self.restarts = 0  # samples that were drawn at two values of this cannot be compared
         self._choice = choose_timer(options.timer, self.platform)
-        self._copies, self._graphs = Copies(self.platform, self.stream), Graphs(self.platform, self.stream)
         self._random_state = random_state_kept(arrays)
         self._entries: list[Series] = []
         self._conditions: Conditions | None = None
         self._capturable = self._gated = True
         self._shuffle = random.Random(0).shuffle
         self._sustained = False
+
+    def _move_to(self, platform: Platform, arrays: Sequence[Any]) -> None:
+        self.platform, self.stream = platform, current_stream(platform.device, arrays)
+        if platform.is_capturing(self.stream):
+            raise MeasureError("Nothing can be timed while a graph is being captured. Measure before the capture.")
+        self._copies, self._graphs = Copies(platform, self.stream), Graphs(platform, self.stream)
 
     @property
     def timer(self) -> str:
@@ -95,20 +100,45 @@ class Sampler:
             dtypes = (view_of(array).dtype for array in arrays)
             float_bits = {8 * dtype.itemsize for dtype in dtypes if dtype.kind == "f"}
             for_rotation = (self._copies.nbytes(arrays), self._copies.affordable(arrays)) if rotates else (0, 0)
+            arrays_gpus = frozenset(gpus_holding(arrays) if harness.on_gpu else ())
             del result, arrays  # they may fill most of the memory
             seen = self.ranks.together(lambda: inspect(job, self.platform, self.stream))
-        if asynchronous and seen.launches is None:
-            seen.other_streams, seen.unchecked_because = 1, ""
-        needs = self.ranks.gather(Needs(seen.launches, bool(seen.other_streams), bool(job.setup), *for_rotation))
+        if seen.launches is None:
+            seen.gpus = arrays_gpus
+            if asynchronous:
+                seen.other_streams, seen.unchecked_because = 1, ""
+        if seen.gpus and self.platform.device not in seen.gpus and self._may_move and not self._entries:
+            self._may_move = False
+            self._move_to(platform_on(min(seen.gpus)), arrays_in((args, kwargs)))
+            return self.add(fn, args, kwargs, setup=setup)
+        self.ranks.together(lambda: self._refuse_unseen(seen.gpus))
+        job.other_gpus = [platform_on(device) for device in seen.gpus - {self.platform.device}]
+        own = Needs(seen.launches, bool(seen.other_streams), bool(job.setup), bool(job.other_gpus), *for_rotation)
+        needs = self.ranks.gather(own)
         self._entries.append(
             Series(UserCall(fn, args, kwargs or {}, job.setup), job, seen, needs, float_bits, libraries)
         )
         return self._entries[-1]
 
+    def _refuse_unseen(self, gpus: frozenset[int]) -> None:
+        """Work that the timer would miss."""
+        if gpus and self.platform.device not in gpus:
+            raise MeasureError(
+                f"The callable runs on {gpu_names(gpus)}, but cuda:{self.platform.device} is being timed. "
+                "Pass its arrays in args, and time each GPU's work in a call of its own."
+            )
+        if len(gpus) > 1 and (
+            self.options.mode == "graph" or not (self._choice.detected or self._choice.name == "host")
+        ):
+            raise MeasureError(
+                f"The callable, or another thread meanwhile, works on {gpu_names(gpus)}, and a GPU's timer or graph "
+                'covers one. Use timer="host" and mode="loop".'
+            )
+
     def add_like(self, model: Series, call: UserCall, host_us: float) -> Series:
         """Without a look at it: it has run already, and is taken to use the GPU as `model` does."""
         setup = in_turn(self.options.setup, call.setup)
-        job = Job(bind(*call[:3]), setup, host_ns=1e3 * host_us)
+        job = Job(bind(*call[:3]), setup, other_gpus=model.job.other_gpus, host_ns=1e3 * host_us)
         seen = dataclasses.replace(model.seen, throttled_by=set())
         needs = [each._replace(launches=None) for each in model.needs]
         entry = Series(call._replace(setup=setup), job, seen, needs, model.float_bits, model.libraries, warm=True)

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 
 from kgauge.measure.measurement import Measurement, MeasurementWarning
+from kgauge.runtime.selection import gpu_names
 from kgauge.stats.location import median_interval
 from kgauge.stats.uneven import slow_count
 
@@ -19,6 +20,7 @@ class Circumstances:
     launches: int | None = None  # per call; None if unknown
     other_streams: int = 0
     kernels: int = 0  # among the launches
+    gpus: frozenset[int] = frozenset()  # those that it works on
     unchecked_because: str = ""
     ungated: bool = False
     queue_overflows: bool = False
@@ -67,9 +69,15 @@ def warnings_for(m: Measurement, seen: Circumstances) -> Iterator[MeasurementWar
         yield MeasurementWarning(
             "other_stream", f"The callable queues work on another stream. {effects.get(m.timer, blind)}"
         )
+    if len(seen.gpus) > 1:
+        yield MeasurementWarning(
+            "other_gpu",
+            f"The callable, or another thread meanwhile, works on {gpu_names(seen.gpus)}. The time is the host's, "
+            "until all have finished, and L2 is emptied on one at most.",
+        )
     if seen.unchecked_because:
         yield MeasurementWarning(
-            "streams_unchecked", f"Work on another stream would go unnoticed: {seen.unchecked_because}"
+            "streams_unchecked", f"Work on another stream or GPU would go unnoticed: {seen.unchecked_because}"
         )
     if m.below_floor:
         yield MeasurementWarning("below_floor", "The time is below what this timer can resolve, and is an upper bound.")

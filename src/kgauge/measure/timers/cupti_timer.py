@@ -11,7 +11,7 @@ from kgauge.cupti.activity_rows import Activity
 from kgauge.errors import CuptiError
 from kgauge.measure.timers.brackets import Reading, Timer
 from kgauge.measure.timers.kernels import PREFIX, kernels_on
-from kgauge.measure.work import dispatches_later, settle
+from kgauge.measure.work import dispatches_later, settle, wait_for_all
 from kgauge.runtime.platform import Platform
 
 _MARK, _GATES = f"{PREFIX}mark", (f"{PREFIX}gate", f"{PREFIX}delay")
@@ -23,6 +23,7 @@ class Record(NamedTuple):
     start_ns: int
     end_ns: int
     stream: int
+    device: int = 0
 
 
 class Footprint(NamedTuple):
@@ -31,25 +32,28 @@ class Footprint(NamedTuple):
     launches: int  # kernels, copies and memsets
     other_streams: int
     kernels: int
+    gpus: frozenset[int]
 
 
 def footprint_of(call: Callable[[], Any], platform: Platform, stream: int) -> Footprint:
     """Run `call` once. Raises CuptiError or SetupError where CUPTI is missing or busy."""
     mark = kernels_on(platform).mark
-    platform.synchronize()
+    wait_for_all(platform)
     with activity.record(_WHO, transfers=True) as recording:
         mark(stream, 0)
         try:
             settle(call())
         finally:
-            platform.synchronize()
+            wait_for_all(platform)
     records = _records(recording.activity)
     marks = [record for record in records if record.name == _MARK]
     if not marks:
         raise CuptiError("CUPTI recorded nothing. Another profiler may be attached to this process.")
-    streams = [record.stream for record in records if record.name != _MARK]
+    work, ours = [record for record in records if record.name != _MARK], marks[0]
+    streams = {record.stream for record in work if record.device == ours.device} - {ours.stream}
+    gpus = frozenset(platform.device if record.device == ours.device else record.device for record in work)
     kernels = len(recording.activity.kernels()) - len(marks)
-    return Footprint(len(streams), len(set(streams) - {marks[0].stream}), kernels)
+    return Footprint(len(work), len(streams), kernels, gpus)
 
 
 def others_launch(platform: Platform, stream: int, seconds: float) -> bool:
@@ -125,5 +129,5 @@ def reading_of(records: Sequence[Record], dispatched_later: bool = False) -> Rea
 def _records(recorded: Activity) -> list[Record]:
     if lost := recorded.dropped + recorded.untimed:
         raise CuptiError(f'CUPTI lost {lost} records, so their time is unknown. Try again, or use timer="cuda_event".')
-    columns = (recorded[column].tolist() for column in ("start_ns", "end_ns", "stream"))
+    columns = (recorded[column].tolist() for column in ("start_ns", "end_ns", "stream", "device"))
     return list(map(Record, recorded.names, *columns))

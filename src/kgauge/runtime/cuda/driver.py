@@ -79,7 +79,21 @@ def error_for(status: int, doing: str) -> KgaugeError:
     return DeviceError(message)
 
 
+def device_count() -> int:
+    return int(check(api().cuDeviceGetCount(), "count the GPUs"))
+
+
+def devices_in_use() -> list[int]:
+    """Those on which this process has a context."""
+    state = api().cuDevicePrimaryCtxGetState
+    return [device for device in range(device_count()) if check(state(device), "find the GPUs in use")[1]]
+
+
 def current_device() -> int:
-    """The device of this thread's context, or 0 if it has none."""
+    """The device of this thread's context. Without one: a GPU that the process uses, and that of its rank first."""
     status, device = api().cuCtxGetDevice()
-    return 0 if status else int(device)
+    if not status:
+        return int(device)
+    rank, in_use = os.environ.get("LOCAL_RANK", ""), devices_in_use()  # torchrun sets it
+    own = int(rank) % device_count() if rank.isdecimal() else 0
+    return own if own in in_use or not in_use else in_use[0]

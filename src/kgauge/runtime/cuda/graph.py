@@ -28,8 +28,8 @@ class Executable:
             context.call("upload a graph", api.cuGraphUpload, self._handle, stream)
 
     def launch(self, stream: int) -> None:
-        if self._api.cuGraphLaunch(self._handle, stream)[0]:  # perhaps for want of a context
-            self._context.call("launch a graph", self._api.cuGraphLaunch, self._handle, stream)
+        # In another device's context, the default stream would be that device's.
+        self._context.call("launch a graph", self._api.cuGraphLaunch, self._handle, stream)
 
 
 class CudaGraph:

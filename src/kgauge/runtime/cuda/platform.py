@@ -44,6 +44,7 @@ class CudaPlatform(Platform):
         )
         self.clock_hz = 1e3 * self.attribute("CLOCK_RATE")
         self.bus_id = (self.api.cuDeviceGetPCIBusId(32, device)[1] or b"").partition(b"\0")[0]
+        self._is_only_gpu = driver.device_count() == 1
         self._functions: dict[tuple[str, str], CudaFunction] = {}
 
     def attribute(self, name: str) -> int:
@@ -122,6 +123,9 @@ class CudaPlatform(Platform):
                 driver.check(api.cuStreamWaitEvent(then, event, 0), "order two streams")
             finally:
                 api.cuEventDestroy(event)
+
+    def other_devices(self) -> list[int]:
+        return [] if self._is_only_gpu else [device for device in driver.devices_in_use() if device != self.device]
 
     def new_stream(self) -> int:
         flags = self.api.CUstream_flags.CU_STREAM_NON_BLOCKING

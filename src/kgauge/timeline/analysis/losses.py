@@ -3,7 +3,10 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from kgauge.cupti.activity_rows import Activity
+import numpy as np
+
+from kgauge.cupti.activity_rows import CALL, Activity
+from kgauge.runtime.selection import gpu_names
 from kgauge.timeline.recorded import ScopedLaunch
 
 
@@ -12,6 +15,15 @@ def activity_notes(found: Activity) -> list[str]:
     if found.untimed:
         notes.append(f"{found.untimed:,} activity records came from CUPTI without a time, and are not shown.")
     return notes
+
+
+def other_gpu_notes(found: Activity, device: int) -> list[str]:
+    others = set(np.unique(found["device"][found["kind"] != CALL]).tolist()) - {device}
+    note = (
+        f"This trace follows cuda:{device}. The work on {gpu_names(others)} is placed by CUPTI's own clock, which may "
+        "be microseconds off, and has no counters. Make a GPU current before the trace starts to follow that one."
+    )
+    return [note] * bool(others)
 
 
 def scope_notes(launches: Sequence[ScopedLaunch], asked_stride: int) -> list[str]:

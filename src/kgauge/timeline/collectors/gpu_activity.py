@@ -18,6 +18,7 @@ from kgauge.measure.timers.kernels import Words, kernels_on
 from kgauge.runtime.cuda import driver
 from kgauge.runtime.platform import Platform
 from kgauge.runtime.registry import platform_on
+from kgauge.timeline.analysis.losses import other_gpu_notes
 from kgauge.timeline.collectors.base import Clocks, Collector
 from kgauge.timeline.recorded import AUTOGRAD_THREAD, Recorded
 from kgauge.timeline.scopes.arena import own_stream
@@ -34,10 +35,8 @@ def wait_for_gpus() -> None:
         for array in sys.modules["jax"].live_arrays():
             with contextlib.suppress(RuntimeError):  # a donated array, or an error that is the program's to see
                 array.block_until_ready()
-    api = driver.api()
-    for device in range(driver.check(api.cuDeviceGetCount(), "count the GPUs")):
-        if driver.check(api.cuDevicePrimaryCtxGetState(device), "find the GPUs in use")[1]:
-            platform_on(device).synchronize()
+    for device in driver.devices_in_use():
+        platform_on(device).synchronize()
 
 
 def is_alone(recorded: Recorded) -> bool:
@@ -101,6 +100,7 @@ class ActivityCollector(Collector):
             recorded.notes.append("CUPTI gave no CUDA calls, so there are no arrows, and kgauge's own kernels show.")
         whole = on_host_clock(found, self._platform.device, self.to_host_ns)
         recorded.activity["cuda"] = programs_part(whole, self._zones.own, recorded.start_ns, recorded.end_ns)
+        recorded.notes += other_gpu_notes(recorded.activity["cuda"], self._platform.device)
 
 
 def clock_correction(found: Activity, device: int, stamps_ns: NDArray[np.int64], clock: ClockMap) -> Correction | None:

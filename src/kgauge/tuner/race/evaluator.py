@@ -35,7 +35,16 @@ from kgauge.verify.snapshots import fill
 from kgauge.verify.workspace import Roles, Workspace
 
 # The warnings that can change a ranking.
-_RELEVANT = ("synchronizes", "samples_dropped", "uneven", "no_gpu_work", "other_stream", "other_thread", "throttled")
+_RELEVANT = (
+    "synchronizes",
+    "samples_dropped",
+    "uneven",
+    "no_gpu_work",
+    "other_stream",
+    "other_thread",
+    "other_gpu",
+    "throttled",
+)
 _UNCHECKED = (
     "No result was checked, since the candidate returns no array and changes no argument. "
     "Name its outputs in writes=, or pass check=False."

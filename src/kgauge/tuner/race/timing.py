@@ -90,7 +90,7 @@ class CandidateTimer:
     def _inspect(self, contender: Contender) -> Series:
         entry = self.sampler.add(contender.function, self._args, self._kwargs, setup=contender.setup)
         unusual = entry.seen.other_streams or (entry.seen.launches or 0) > QUEUE_LAUNCHES or entry.job.dispatches_later
-        if unusual and self._all_ordinary:
+        if (unusual or entry.job.other_gpus) and self._all_ordinary:
             self._all_ordinary = False
             self.entries.clear()  # those that were not inspected may be unusual too
         self._inspected.append(entry)
