@@ -9,7 +9,7 @@ from ctypes import POINTER, c_char_p, c_size_t, c_uint32, c_uint64, c_void_p
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kgauge.cupti import library
+from kgauge.cupti import holder, library
 from kgauge.runtime.cuda import driver
 from kgauge.runtime.platform import Dim3
 
@@ -71,13 +71,12 @@ def callbacks() -> ctypes.CDLL:
 
 @contextlib.contextmanager
 def subscription() -> Iterator[c_void_p]:
-    cupti, ours, subscriber = library.load(), callbacks(), c_void_p()
-    library.check(cupti.cuptiSubscribe(ctypes.byref(subscriber), ours.kg_on_event, None), "subscribe to CUPTI")
     try:
-        yield subscriber
+        with holder.subscription(callbacks().kg_on_event) as (status, subscriber):
+            library.check(status, "subscribe to CUPTI")
+            yield subscriber
     finally:
-        cupti.cuptiUnsubscribe(subscriber)
-        ours.kg_forget()
+        callbacks().kg_forget()
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kgauge.cupti import library
+from kgauge.cupti import holder, library
 from kgauge.cupti.profiler_calls import Call, error_for
 from kgauge.cupti.range_profiler import RangeProfiler
 from kgauge.runtime.cuda import driver
@@ -50,16 +50,10 @@ def callbacks() -> ctypes.CDLL:
 @contextlib.contextmanager
 def subscribed() -> Iterator[bool]:
     """Route launches through range_stream.c. It gives False if CUPTI's one subscription is taken."""
-    cupti, ours, subscriber = library.load(), callbacks(), ctypes.c_void_p()
-    if cupti.cuptiSubscribe(ctypes.byref(subscriber), ours.kg_on_call, None):
-        yield False
-        return
-    try:
-        library.enable_hooks(subscriber, ours)
-        yield True
-    finally:
-        # If torch.profiler finds the subscription taken when it first starts, it records no GPU work ever after.
-        cupti.cuptiUnsubscribe(subscriber)
+    with holder.subscription(callbacks().kg_on_call) as (status, subscriber):
+        if not status:
+            library.enable_hooks(subscriber, callbacks())
+        yield not status
 
 
 def _address(function: Any) -> int:

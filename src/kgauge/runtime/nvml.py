@@ -19,6 +19,7 @@ _THROTTLE_REASONS = {
     0x80: "the power brake",
 }
 _PROTECTED_PCIE = 1  # NVML_CC_SYSTEM_MULTIGPU_PROTECTED_PCIE; NVLink encryption alone is no confidential compute
+_PROCESSES = "nvmlDeviceGetComputeRunningProcesses"
 _THROTTLE_MAX_AGE_S, _PROCESSES_MAX_AGE_S = 0.02, 1.0
 
 
@@ -63,6 +64,10 @@ class GpuMonitor:
         self._answers: dict[str, tuple[float, Any]] = {}
         bus = platform.bus_id  # since NVML ignores CUDA_VISIBLE_DEVICES
         self._handle = _ask(lambda nvml: nvml.nvmlDeviceGetHandleByPciBusId(bus)) if bus else None
+        # Under MIG the clocks are the card's, but the processes of other slices take nothing from this one.
+        self._slice = self._handle
+        if self._handle is not None and _ask(lambda nvml: nvml.nvmlDeviceGetMigMode(self._handle)[0]):
+            self._slice = _ask(lambda nvml: nvml.nvmlDeviceGetHandleByUUID(f"MIG-{platform.uuid()}"))
 
     def throttled_by(self) -> set[str]:
         mask = self._recent("nvmlDeviceGetCurrentClocksThrottleReasons", _THROTTLE_MAX_AGE_S) or 0
@@ -70,7 +75,7 @@ class GpuMonitor:
 
     def other_processes(self) -> int:
         # A container hides which process id is ours, so count them.
-        return max(0, len(self._recent("nvmlDeviceGetComputeRunningProcesses", _PROCESSES_MAX_AGE_S) or ()) - 1)
+        return max(0, len(self._recent(_PROCESSES, _PROCESSES_MAX_AGE_S) or ()) - 1)
 
     def clocks(self) -> dict[str, int | None]:
         sm, memory = 1, 2  # nvmlClockType_t
@@ -88,7 +93,8 @@ class GpuMonitor:
         return self._answers[function][1]
 
     def _query(self, function: str, *args: int) -> Any:
-        return None if self._handle is None else _ask(lambda nvml: getattr(nvml, function)(self._handle, *args))
+        handle = self._slice if function == _PROCESSES else self._handle
+        return None if handle is None else _ask(lambda nvml: getattr(nvml, function)(handle, *args))
 
 
 @once

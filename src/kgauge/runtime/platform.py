@@ -116,6 +116,10 @@ class Platform(abc.ABC):
     def order(self, first: int, then: int) -> None:
         """Make stream `then` wait for what stream `first` holds now."""
 
+    def uuid(self) -> str | None:
+        """The GPU's, or under MIG that of this slice of it."""
+        return None
+
     def other_devices(self) -> list[int]:
         """The other GPUs that this process uses."""
         return []

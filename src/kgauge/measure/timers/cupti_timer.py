@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from kgauge.cupti import activity
+from kgauge.cupti import activity, holder
 from kgauge.cupti.activity_rows import Activity
 from kgauge.errors import CuptiError
 from kgauge.measure.timers.brackets import Reading, Timer
@@ -35,11 +35,16 @@ class Footprint(NamedTuple):
     gpus: frozenset[int]
 
 
+def _record() -> contextlib.AbstractContextManager["activity.ActivityRecorder"]:
+    holder.refuse_beside_unknown_tool(_WHO)
+    return activity.record(_WHO, transfers=True)
+
+
 def footprint_of(call: Callable[[], Any], platform: Platform, stream: int) -> Footprint:
     """Run `call` once. Raises CuptiError or SetupError where CUPTI is missing or busy."""
     mark = kernels_on(platform).mark
     wait_for_all(platform)
-    with activity.record(_WHO, transfers=True) as recording:
+    with _record() as recording:
         mark(stream, 0)
         try:
             settle(call())
@@ -59,7 +64,7 @@ def footprint_of(call: Callable[[], Any], platform: Platform, stream: int) -> Fo
 def others_launch(platform: Platform, stream: int, seconds: float) -> bool:
     """Whether anything runs on the device while this thread sleeps. It raises as `footprint_of` does."""
     mark = kernels_on(platform).mark
-    with activity.record(_WHO, transfers=True) as recording:
+    with _record() as recording:
         mark(stream, 0)
         time.sleep(seconds)
         platform.synchronize()
@@ -82,7 +87,7 @@ class CuptiTimer(Timer):
     @contextlib.contextmanager
     def batch(self) -> Iterator[None]:
         self.platform.synchronize()
-        with activity.record(_WHO, transfers=True) as self._recording:
+        with _record() as self._recording:
             yield
 
     def prepare(self, slot: int, stream: int) -> None:

@@ -6,6 +6,7 @@ import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
+from uuid import UUID
 
 import numpy as np
 
@@ -123,6 +124,10 @@ class CudaPlatform(Platform):
                 driver.check(api.cuStreamWaitEvent(then, event, 0), "order two streams")
             finally:
                 api.cuEventDestroy(event)
+
+    def uuid(self) -> str:
+        ask = getattr(self.api, "cuDeviceGetUuid_v2", self.api.cuDeviceGetUuid)  # CUDA 12's first gives the card's
+        return str(UUID(bytes=driver.check(ask(self.device), "read the GPU's UUID").bytes))
 
     def other_devices(self) -> list[int]:
         return [] if self._is_only_gpu else [device for device in driver.devices_in_use() if device != self.device]
