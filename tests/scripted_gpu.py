@@ -36,6 +36,7 @@ class ScriptedGpu(SimPlatform):
     def __init__(self):
         CLOCK.install()
         self.mappable, self.events_run_backwards = True, False
+        self.step_ns = self.event_step_ns = 1  # of %globaltimer, and of events
         self.drain_us = 0  # how long the queue waits for the stores of a stamp, or of "work"
         self.graph_luck_us = lambda: 0  # what an executable graph adds to each of its launches
         self.write_back_us, self._dirty = 0, False  # what work adds to the next pass that evicts L2
@@ -137,6 +138,7 @@ class ScriptedGpu(SimPlatform):
             self._advance(waiting=False)
 
     def _advance(self, waiting):
+        step = max(self.step_ns, 32)
         while self._queue:
             name, words, submitted_ns = self._queue[0]
             start, length = max(self._free_ns, submitted_ns), 1e3 * FLOOR_US
@@ -151,15 +153,17 @@ class ScriptedGpu(SimPlatform):
                 else:
                     return
             elif name == "event":
-                words[0].ns, length = start, 1e3 * EVENT_US
+                words[0].ns, length = start - start % self.event_step_ns, 1e3 * EVENT_US
             elif name == "graph":
                 length = 1e3 * words[0]
             elif name in ("kg_timer_stamp", "kg_timer_step"):
-                word(words[0]).value = start if name == "kg_timer_stamp" else 32
+                word(words[0]).value = start - start % self.step_ns if name == "kg_timer_stamp" else step
             elif name == "kg_timer_flush_read":
                 length, self._cold, self._dirty = length + 1e3 * self.write_back_us * self._dirty, True, False
             elif name in ("kg_timer_delay", "kg_spin"):
-                length += words[0]
+                length += words[0] + -(start + words[0]) % self.step_ns
+            elif name in ("kg_timer_phase", "kg_phase"):
+                length += -start % step + step + step * words[0] / words[1]
             elif not name.startswith("kg_timer_"):
                 length, self._cold = length + words[0] + 1e3 * COLD_US * self._cold, False
                 self._dirty = True

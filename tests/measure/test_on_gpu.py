@@ -9,7 +9,7 @@ import time
 import pytest
 
 import kgauge as kg
-from kgauge.measure.sampler import harness
+from kgauge.measure.sampler import harness, sampler
 from kgauge.measure.self_test import try_timers
 from kgauge.measure.timers.clock_sync import ClockMap, read_clocks
 from kgauge.measure.timers.gate import DelayGate
@@ -312,3 +312,13 @@ def test_a_group_of_one_rank_on_nccl(tmp_path, monkeypatch, mode):
     finally:
         dist.destroy_process_group()
     assert m.median_us == pytest.approx(52, abs=6) and "synchronizes" not in codes(m)
+
+
+@pytest.mark.parametrize("timer", ["cuda_event", "globaltimer"])
+def test_averaged_brackets_read_what_single_ones_do(monkeypatch, timer):
+    """The way of a coarse clock, forced on whichever card this is."""
+    spin, options = kernels_on(default_platform()).spin, {"timer": timer, "cache": "warm", "max_time_s": 0.05}
+    single = kg.bench(spin, (0, 5000), **options)
+    monkeypatch.setattr(sampler, "step_us", lambda *_: 1.024)
+    averaged = kg.bench(spin, (0, 5000), **options)
+    assert averaged.resolution_us < 0.2 and averaged.median_us == pytest.approx(single.median_us, abs=0.3)

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from kgauge.cupti.holder import holder_of
 from kgauge.errors import MeasureError
+from kgauge.measure.sampler.clock_steps import COARSE_US, are_alike
 from kgauge.measure.sampler.graphs import Graphs
 from kgauge.measure.sampler.harness import Harness, Job
 from kgauge.measure.sampler.inspection import run_untimed
@@ -42,6 +43,7 @@ def calibrate(
     timer: str,
     stream: int,
     *,
+    step_us: float,
     flush: bool,
     graph_by: Sequence[ArrayLibrary] | None = None,
     chain: bool = False,
@@ -55,12 +57,18 @@ def calibrate(
     # A profiler that is recording adds to every launch.
     profiled = holder_of("activity") or holder_of("profiler")
     owner = None if graph_by is None else tuple(library.name for library in graph_by[:1])
-    key = (harness.platform, timer, flush, owner, chain, profiled, harness.on_gpu and harness.gate.name)
-    return _known.get(key) or _known.put(key, _measure(harness, timer, stream, flush, graph_by, chain))
+    key = (harness.platform, timer, flush, owner, chain, profiled, step_us, harness.on_gpu and harness.gate.name)
+    return _known.get(key) or _known.put(key, _measure(harness, timer, stream, step_us, flush, graph_by, chain))
 
 
 def _measure(
-    harness: Harness, timer: str, stream: int, flush: bool, graph_by: Sequence[ArrayLibrary] | None, chain: bool
+    harness: Harness,
+    timer: str,
+    stream: int,
+    step_us: float,
+    flush: bool,
+    graph_by: Sequence[ArrayLibrary] | None,
+    chain: bool,
 ) -> Calibration:
     kernels, word = kernels_on(harness.platform), Words(harness.platform, 1)
 
@@ -86,9 +94,14 @@ def _measure(
     job = Job(functools.partial(kernels.stamp, stream, word.address(0)), flush=flush)
     if graph_by is not None:
         Graphs(harness.platform, stream).replay_in(job, functools.partial(launch_all, nodes), graph_by)
+    job.spread_phases(coarse := step_us >= COARSE_US)
     found = [us for _ in range(_BATCHES) for us in readings(job, SLOTS)]
-    # The mean of the middle half resolves less than one step of the clock, which a median cannot.
-    return Calibration(trimmed_mean(found, len(found) // 4) - len(nodes) * floor_us, floor_us)
+    if coarse:  # the rarer of two neighbouring readings is no stray
+        usual_us = statistics.median_low(found)
+        mean_us = statistics.fmean(us for us in found if are_alike(us, usual_us, step_us))
+    else:  # the mean of the middle half resolves less than one step of the clock, which a median cannot
+        mean_us = trimmed_mean(found, len(found) // 4)
+    return Calibration(mean_us - len(nodes) * floor_us, floor_us)
 
 
 def no_valid_samples(timer: str) -> MeasureError:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -26,6 +27,8 @@ TIMER_CLASSES: dict[str, Callable[[Platform], Timer]] = {
 }
 _LEAKS_IN_A_ROW = 3
 _PAUSE_NS = 10_000
+# In 64ths of the clock's step. With the bits reversed, any 2, 4, 8 or 16 in a row are spread evenly.
+_PHASES = [int(f"{index:06b}"[::-1], 2) for index in range(64)]
 
 
 @dataclasses.dataclass(eq=False)
@@ -38,6 +41,7 @@ class Job:
     rewarm: bool = False  # run it once untimed, where another job has just had the cache
     dispatches_later: bool = False  # if not, no time is spent on looking through its result
     other_gpus: Sequence[Platform] = ()  # that it works on too, and that the host's timer must wait for
+    phases: Iterator[int] | None = None  # under a coarse clock: where between two ticks its next brackets start
     host_ns: float = 0.0
     gated: bool = True
     held: int = 0
@@ -57,6 +61,9 @@ class Job:
     def attempt_call(self) -> Any:
         self.attempt(self.setup)
         return self.attempt(self.work)
+
+    def spread_phases(self, wanted: bool) -> None:
+        self.phases = itertools.cycle(_PHASES) if wanted else None
 
     def wait_for_other_gpus(self) -> None:
         for gpu in self.other_gpus:
@@ -162,6 +169,8 @@ def _bracket(
     """The host's time for the work, or None if the sample is void."""
     # A bias holds only if every bracket meets the same state, so all that leads up to it waits behind the gate too.
     pause = kernels_on(timer.platform).delay if gate and timer.calibrated else None
+    # The gate and the pause end on a tick, so that every bracket would be rounded in the same way.
+    reach_phase = kernels_on(timer.platform).phase if gate and job.phases else None
     if flush and not pause:
         flush(stream)
     timer.prepare(slot, stream)
@@ -176,6 +185,8 @@ def _bracket(
             timer.start(slot, stream)  # a rehearsal, since the flush evicts the bracket's own code and memory
             timer.stop(slot, stream)
             pause(stream, _PAUSE_NS)
+        if reach_phase and job.phases:
+            reach_phase(stream, next(job.phases), len(_PHASES))
         timer.start(slot, stream)
         started_ns = time.perf_counter_ns()
         result = job.attempt(job.work)

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import random
 import threading
 import time
@@ -13,9 +14,10 @@ from kgauge.errors import CompileError, CuptiError, InputError, MeasureError, Se
 from kgauge.measure.measurement import Measurement
 from kgauge.measure.options import Options
 from kgauge.measure.sampler.calibration import calibrate, no_valid_samples
+from kgauge.measure.sampler.clock_steps import COARSE_US, averaged, brackets_for, step_us
 from kgauge.measure.sampler.conditions import Conditions, Needs, choose_conditions
 from kgauge.measure.sampler.graphs import Graphs
-from kgauge.measure.sampler.harness import Harness, Job, borrow_harness
+from kgauge.measure.sampler.harness import Harness, Job, Sample, borrow_harness
 from kgauge.measure.sampler.inspection import check_replay, inspect, run_untimed, why_no_graph
 from kgauge.measure.sampler.ranks import Ranks, ranks_of
 from kgauge.measure.sampler.rotation import Copies
@@ -34,6 +36,7 @@ from kgauge.runtime.selection import default_platform, gpu_names, gpus_holding
 from kgauge.verify.random_state import random_state_kept
 
 _MAX_FRUITLESS_PASSES = 8
+_FIRST_LOOKS = 2
 _SHORTEST_WATCH_S, _LONGEST_WATCH_S = 0.002, 0.05
 
 
@@ -56,7 +59,7 @@ class Sampler:
         self._entries: list[Series] = []
         self._conditions: Conditions | None = None
         self._capturable = self._gated = True
-        self._shuffle = random.Random(0).shuffle
+        self._chance = random.Random(0)
         self._sustained = False
 
     def _move_to(self, platform: Platform, arrays: Sequence[Any]) -> None:
@@ -240,9 +243,13 @@ class Sampler:
     def _calibrate(self, harness: Harness, entry: Series, conditions: Conditions) -> None:
         timer, graph_by = announced(conditions.timer).name, entry.libraries if conditions.graph else None
         chain = conditions.graph and entry.seen.kernels * conditions.calls > 1
-        own = calibrate(harness, timer, self.stream, flush=conditions.flush, graph_by=graph_by, chain=chain)
-        entry.calibration, resolution_us = min(self.ranks.gather((own, harness.timer(timer).resolution_us)))
-        entry.conditions, entry.resolution_us = conditions, resolution_us / conditions.calls
+        step = max(self.ranks.gather(step_us(harness, timer, self.stream)))
+        own = calibrate(
+            harness, timer, self.stream, step_us=step, flush=conditions.flush, graph_by=graph_by, chain=chain
+        )
+        entry.conditions, entry.calibration, entry.step_us = conditions, min(self.ranks.gather(own)), step
+        entry.brackets = None if step >= COARSE_US else 1
+        entry.job.spread_phases(step >= COARSE_US)
 
     def _fill(self, harness: Harness, wanted: Mapping[Series, int]) -> bool:
         """False if it must start again, because some samples were taken with a gate that later ones lack."""
@@ -268,16 +275,27 @@ class Sampler:
         yield from (entry for entry in missing if not entry.warm)
         for index in range(max(missing.values())):
             due = [entry for entry, count in missing.items() if count > index]
-            self._shuffle(due)
+            self._chance.shuffle(due)
             yield from due
 
     def _take(self, harness: Harness, batch: Sequence[Series]) -> None:
-        samples = self.ranks.sample(harness, [entry.job for entry in batch], self.timer, self.stream)
-        for entry, sample in zip(batch, samples, strict=True):
+        if new := [entry for entry in dict.fromkeys(batch) if entry.brackets is None]:
+            # The shorter of two, since one may be slow by accident.
+            for entry, found in zip(new, self._brackets(harness, new, [_FIRST_LOOKS] * len(new)), strict=True):
+                raw_us = min((sample.reading.raw_us for sample in found if sample), default=0)
+                entry.brackets = brackets_for(raw_us - entry.calibration.bias_us, entry.step_us)
+        for entry, found in zip(batch, self._brackets(harness, batch, [e.brackets or 1 for e in batch]), strict=True):
             entry.seen.throttled_by |= harness.throttled_by
+            sample = found[0] if len(found) == 1 else averaged(found, entry.step_us, self._chance)
             if sample and entry.warm:
                 entry.keep(sample)
             entry.warm = True
+
+    def _brackets(self, harness: Harness, entries: Sequence[Series], counts: list[int]) -> list[list[Sample | None]]:
+        jobs = [entry.job for entry, count in zip(entries, counts, strict=True) for _ in range(count)]
+        batches = (jobs[start : start + SLOTS] for start in range(0, len(jobs), SLOTS))
+        found = (sample for batch in batches for sample in self.ranks.sample(harness, batch, self.timer, self.stream))
+        return [list(itertools.islice(found, count)) for count in counts]
 
 
 def _lacks(entry: Series, count: int) -> bool:

@@ -36,7 +36,8 @@ class Series:
     conditions: Conditions | None = None
     captured: object = None  # the work that the graph replays, which keeps its arrays alive
     calibration: Calibration = dataclasses.field(default_factory=Calibration)
-    resolution_us: float = 0.0
+    step_us: float = 0.0  # the timer's
+    brackets: int | None = None  # that one sample is the mean of; None until a first one has shown the call's length
     warm: bool = False
     write_back_us: float | None = None
     samples_us: list[float] = dataclasses.field(default_factory=list)
@@ -45,6 +46,10 @@ class Series:
     @property
     def calls_per_sample(self) -> int:
         return self.conditions.calls if self.conditions else 1
+
+    @property
+    def resolution_us(self) -> float:
+        return self.step_us / (self.brackets or 1) / self.calls_per_sample
 
     @property
     def error(self) -> Exception | None:
@@ -119,6 +124,7 @@ class Series:
             ungated=not self.job.gated,
             gates_off=not self.conditions.gated,
             dropped=self.job.leaks,
+            brackets=self.brackets or 1,
             fits_l2=options.cache == "warm" and (options.nbytes or 0) < 2 * platform.info.l2_bytes,
         )
         return dataclasses.replace(result, warnings=tuple(warnings_for(result, seen)))

@@ -29,7 +29,8 @@ class Circumstances:
     other_threads: bool = False  # some launched work of their own
     gates_off: bool = False  # for all entries, since one overfills the queue
     fits_l2: bool = False  # with a warm cache
-    dropped: int = 0  # samples that the gate did not hold
+    dropped: int = 0  # brackets that the gate did not hold
+    brackets: int = 1  # in each sample
 
 
 def warnings_for(m: Measurement, seen: Circumstances) -> Iterator[MeasurementWarning]:
@@ -41,10 +42,10 @@ def warnings_for(m: Measurement, seen: Circumstances) -> Iterator[MeasurementWar
         yield MeasurementWarning(
             "synchronizes", f"The callable {cause}, so it ran without the gate, and the time {effect}."
         )
-    elif seen.dropped > _STRAY_DROPS * len(m.samples_us):
+    elif seen.dropped > _STRAY_DROPS * (kept := seen.brackets * len(m.samples_us)):
         yield MeasurementWarning(
             "samples_dropped",
-            f"{seen.dropped} of {seen.dropped + len(m.samples_us)} calls waited for the GPU, or the host paused in "
+            f"{seen.dropped} of {seen.dropped + kept} calls waited for the GPU, or the host paused in "
             "them. They are left out, so the time may be too low. Raise max_time_s.",
         )
     if slow_count(m.samples_us) > (m.timer == "host"):  # the host itself may have paused once

@@ -31,10 +31,6 @@ class Timer(abc.ABC):
     def __init__(self, platform: Platform) -> None:
         self.platform = platform
 
-    @property
-    def resolution_us(self) -> float:
-        return kernels_on(self.platform).clock_step_ns / 1e3
-
     def batch(self) -> contextlib.AbstractContextManager[Any]:
         """Surrounds all the samples of a batch, and their reading."""
         return contextlib.nullcontext()
@@ -112,7 +108,6 @@ class HostTimer(Timer):
     """The host's clock, from an idle device to an idle device."""
 
     gated = calibrated = False
-    resolution_us = 1e-3
 
     def __init__(self, platform: Platform) -> None:
         super().__init__(platform)

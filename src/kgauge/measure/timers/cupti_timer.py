@@ -14,7 +14,7 @@ from kgauge.measure.timers.kernels import PREFIX, kernels_on
 from kgauge.measure.work import dispatches_later, settle, wait_for_all
 from kgauge.runtime.platform import Platform
 
-_MARK, _GATES = f"{PREFIX}mark", (f"{PREFIX}gate", f"{PREFIX}delay")
+_MARK, _GATES = f"{PREFIX}mark", (f"{PREFIX}gate", f"{PREFIX}delay", f"{PREFIX}phase")
 _WHO = "kg.bench"
 
 

@@ -5,6 +5,7 @@ typedef unsigned long long Word;
 
 struct Target { Word* slot; };
 struct Duration { Word ns; };
+struct Fraction { Word numerator, denominator; };
 struct Gate { volatile Word* opened; volatile Word* timed_out; Word ticket, timeout_ns; };
 struct Region { uint4* start; Word count; };
 struct Exchange { volatile Word* ping; volatile Word* pong; Word rounds, timeout_ns; };
@@ -12,6 +13,22 @@ struct Exchange { volatile Word* ping; volatile Word* pong; Word rounds, timeout
 static __device__ void spin(Word ns) {
   const Word start = kg::global_time_ns();
   while (kg::global_time_ns() - start < ns) {}
+}
+
+// The SM's cycle count as the clock next ticks.
+static __device__ Word next_tick() {
+  const Word before = kg::global_time_ns();
+#pragma unroll 1
+  for (int reads = 0; kg::global_time_ns() == before && reads < 100000; ++reads) {}
+  return kg::cycle_count();
+}
+
+// Ends a fraction of the clock's step after a tick, whatever the SM's clock rate.
+static __device__ void reach_phase(Fraction phase) {
+  const Word first = next_tick(), second = next_tick();
+  // A step in which another process had the GPU would look very long.
+  const Word step = second - first < 100000 ? second - first : 100000;
+  while ((kg::cycle_count() - second) * phase.denominator < step * phase.numerator) {}
 }
 
 extern "C" __global__ void kg_timer_stamp(Target target) { *target.slot = kg::global_time_ns(); }
@@ -25,6 +42,11 @@ extern "C" __global__ void kg_timer_delay(Duration duration) { spin(duration.ns)
 
 // Work of a known length, to test the timers with.
 extern "C" __global__ void kg_spin(Duration duration) { spin(duration.ns); }
+
+extern "C" __global__ void kg_timer_phase(Fraction phase) { reach_phase(phase); }
+
+// The same as work, whose length can be set more finely than the clock ticks.
+extern "C" __global__ void kg_phase(Fraction phase) { reach_phase(phase); }
 
 extern "C" __global__ void kg_timer_gate(Gate gate) {
   const Word start = kg::global_time_ns();

@@ -42,6 +42,8 @@ class Kernels:
     mark = _kernel("kg_timer_mark", 1)
     delay = _kernel("kg_timer_delay", 1)
     spin = _kernel("kg_spin", 1)
+    phase = _kernel("kg_timer_phase", 2)
+    phase_as_work = _kernel("kg_phase", 2)
     gate = _kernel("kg_timer_gate", 4)
     flush_write = _kernel("kg_timer_flush_write", 2, wide=True)
     flush_read = _kernel("kg_timer_flush_read", 2, wide=True)
