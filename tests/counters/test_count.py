@@ -8,10 +8,8 @@ import pytest
 import kgauge as kg
 from kgauge.counters.metrics.overview import DRAM_READ, OVERVIEW
 from kgauge.cupti import holder, library
-from kgauge.cupti.profiler_host import supported_chips
 from kgauge.display.text import as_text
 from kgauge.errors import CountersError, InputError
-from kgauge.runtime.cuda import driver
 from kgauge.suite.benchmark_file import BenchmarkPoint
 from kgauge.suite.counts import count_parts, count_point, counts_json
 
@@ -136,13 +134,6 @@ def test_confidential_compute_is_found_before_the_profiler_starts(scripted):
     scripted.confidential = True
     with pytest.raises(CountersError, match="confidential-compute mode"):
         kg.count(scripted.launch)
-
-
-def test_a_cupti_that_needs_a_driver_to_list_metrics_says_so(scripted, monkeypatch):
-    monkeypatch.setattr(driver, "is_installed", lambda: False)
-    monkeypatch.setattr(scripted, "cuptiProfilerHostGetSupportedChips", lambda _: 999, raising=False)
-    with pytest.raises(CountersError, match=r"without an NVIDIA driver.*==13\.0"):
-        supported_chips.__wrapped__()
 
 
 def test_an_old_cupti_is_named(scripted, monkeypatch):

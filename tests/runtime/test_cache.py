@@ -35,11 +35,16 @@ def test_an_entry_is_built_once_and_a_damaged_one_again(entries):
 
 def test_source_options_and_target_each_have_their_own_entry(entries):
     program = Program("__global__ void k() {}", "k")
-    variants = [program, program._replace(source=program.source + " "), program._replace(options=("-lineinfo",))]
+    variants = [program, program._replace(source=program.source + " "), program._replace(options=("-DA",))]
     for variant in [*variants, program]:
         compile_cubin(variant, "sm_90")
     compile_cubin(program, "sm_80")
     assert len(list(entries.iterdir())) == 4
+
+
+@pytest.mark.parametrize("flag", ["-lineinfo", "--generate-line-info"])
+def test_a_user_may_ask_for_the_line_information_that_every_build_has(flag):
+    assert b".debug_line" in compile_cubin(Program("__global__ void k() {}", "k", options=(flag,)), "sm_90").code
 
 
 def test_an_edit_to_a_nested_header_is_seen(tmp_path):

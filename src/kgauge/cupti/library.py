@@ -3,14 +3,19 @@
 import ctypes
 import functools
 import itertools
-import re
 from pathlib import Path
 
 from kgauge.errors import CuptiError, SetupError
 from kgauge.runtime.bounded import once
 from kgauge.runtime.compile import native, toolkit
 from kgauge.runtime.compile.cache import Artifact, cache_key, cached
+from kgauge.runtime.cuda import driver
 
+NEEDS_DRIVER = (
+    "From release 13.2 on, CUPTI does not start without an NVIDIA driver. Install the driver, or in an environment "
+    'of its own a release that needs none: pip install "nvidia-cuda-cupti==13.0.*".'
+)
+_NEEDS_DRIVER_FROM = 130200
 _DRIVER_DOMAIN = 1
 _CURES = {
     15: "CUPTI could not start. Check nvidia-smi, and that the driver is at least as new as the CUDA libraries.",
@@ -21,20 +26,35 @@ _CURES = {
 
 
 @functools.cache
-def _path() -> str:
-    from cuda.pathfinder import load_nvidia_dynamic_lib
+def _opened() -> ctypes.CDLL:
+    return toolkit.load_library("cupti")
 
-    try:
-        # Two copies in one process fight over the driver, so this takes the one that torch or JAX has loaded.
-        return str(load_nvidia_dynamic_lib("cupti").abs_path)
-    except (RuntimeError, OSError) as error:
-        raise SetupError(f"CUPTI was not found. {toolkit.INSTALL_HINT}") from error
+
+def _own_headers() -> Path | None:
+    """Those that came with the loaded copy."""
+    link = toolkit.folder_of(_opened()) / f"libcupti.so.{toolkit.cuda_major().number}"
+    beside = (file.parent.parent / "include" for file in (link, link.resolve()))
+    return next((folder for folder in beside if (folder / "cupti_version.h").is_file()), None)
+
+
+def _version_in_headers() -> int | None:
+    folder = _own_headers()
+    return toolkit.defined_number(folder / "cupti_version.h", "CUPTI_API_VERSION") if folder else None
 
 
 @functools.cache
+def lacks_driver() -> bool:
+    """Whether no function may be called. Without a driver, every one crashes in CUPTI 13.2, and fails in later ones."""
+    if driver.is_installed() or toolkit.cuda_major().number < 13:
+        return False
+    return (_version_in_headers() or _NEEDS_DRIVER_FROM) >= _NEEDS_DRIVER_FROM
+
+
 def load() -> ctypes.CDLL:
     """libcupti. Loading it needs no GPU."""
-    return ctypes.CDLL(_path())
+    if lacks_driver():
+        raise SetupError(NEEDS_DRIVER)
+    return _opened()
 
 
 def status_name(status: int) -> str:
@@ -51,23 +71,19 @@ def check(status: int, doing: str) -> None:
 @functools.cache
 def version() -> int:
     """CUPTI_API_VERSION of the loaded copy: 24 is CUDA 12.6, 27 is 12.9, and 130001 is 13.0 update 1."""
+    if lacks_driver() and (declared := _version_in_headers()):
+        return declared
     number = ctypes.c_uint32()
-    status = load().cuptiGetVersion(ctypes.byref(number))
-    if status:  # CUPTI 13.5 answers nothing without a driver
-        header = Path(_path()).parent.parent / "include" / "cupti_version.h"
-        if header.is_file() and (found := re.search(r"#define CUPTI_API_VERSION (\d+)", header.read_text())):
-            return int(found[1])
-    check(status, "read CUPTI's version")
+    check(load().cuptiGetVersion(ctypes.byref(number)), "read CUPTI's version")
     return number.value
 
 
 @functools.cache
 def include_dirs() -> tuple[str, ...]:
     """What C code needs to include <cupti.h>. The headers beside the loaded copy come first."""
-    beside = Path(_path()).parent.parent / "include"
-    own = str(beside) if (beside / "cupti_activity.h").is_file() else toolkit.header_dir("cupti")
-    if own is None:
-        raise SetupError(f"CUPTI's headers were not found. {toolkit.INSTALL_HINT}")
+    own = str(_own_headers() or toolkit.required_header_dir("cupti"))
+    if missing := toolkit.missing_headers(("cudart", "nvcc")):
+        raise SetupError(missing)
     return tuple(dict.fromkeys((own, *toolkit.header_dirs())))
 
 
@@ -83,6 +99,7 @@ def load_callbacks(source: Path, needed_for: str) -> ctypes.CDLL:
 
     Once, since each load is a private copy with state of its own.
     """
+    load()
     compiler, text = native.host_compiler("c", needed_for), source.read_text()
     flags = ["-O2", "-pthread", "-w", *(f"-I{path}" for path in include_dirs())]
     key = cache_key(native.compiler_version(compiler), text, flags, version())  # an upgrade keeps the headers' path

@@ -7,7 +7,6 @@ from typing import Any, ClassVar
 
 from kgauge.cupti import activity, library
 from kgauge.errors import CountersError
-from kgauge.runtime.cuda import driver
 
 FIRST_VERSION = 24  # CUPTI_API_VERSION of CUDA 12.6
 _TOO_OLD = (
@@ -29,7 +28,7 @@ _CONFIDENTIAL = (
 )
 _VIRTUAL = "this virtual GPU does not allow profiling. Have an administrator enable it for the vGPU."
 NO_PERMISSION, BUSY, CONFIDENTIAL, VIRTUAL, UNSUPPORTED = 35, 26, 41, 33, 27
-_OUT_OF_MEMORY, _UNKNOWN = 8, 999
+_OUT_OF_MEMORY = 8
 _CAUSES = {
     NO_PERMISSION: _NO_PERMISSION,
     BUSY: _BUSY,
@@ -51,11 +50,6 @@ class CountersUnavailable(CountersError):
 def error_for(status: int, doing: str) -> CountersError:
     if status in _CAUSES:
         return CountersUnavailable(f"Cannot {doing}: {_CAUSES[status]}")
-    if status == _UNKNOWN and not driver.is_installed():
-        return CountersUnavailable(
-            f"Cannot {doing}: this release of CUPTI does not start without an NVIDIA driver. Install the driver, "
-            'or a release that needs none: pip install "nvidia-cuda-cupti==13.0.*".'
-        )
     if status == _OUT_OF_MEMORY:
         return CountersError(f"Cannot {doing}: out of memory. Free some, or count fewer metrics or kernels.")
     return CountersError(
@@ -76,6 +70,8 @@ class Call(ctypes.Structure):
 
     @classmethod
     def function(cls) -> Any:
+        if library.lacks_driver():
+            raise CountersUnavailable(f"Cannot {cls.doing}. {library.NEEDS_DRIVER}")
         if library.version() < FIRST_VERSION or not hasattr(library.load(), cls.function_name):
             raise CountersUnavailable(_TOO_OLD)
         activity.keep_attached()

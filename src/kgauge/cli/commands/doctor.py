@@ -19,7 +19,7 @@ from kgauge.measure.timers.choice import choose_timer
 from kgauge.measure.timers.clock_sync import read_clocks
 from kgauge.measure.timers.kernels import kernels_on
 from kgauge.runtime import nvml
-from kgauge.runtime.compile import native
+from kgauge.runtime.compile import native, toolkit
 from kgauge.runtime.compile.nvrtc import nvrtc_version
 from kgauge.runtime.platform import Platform
 
@@ -27,16 +27,22 @@ _PACKAGES = ("numpy", "cuda-bindings", "cuda-core", "torch", "triton", "cupy-cud
 
 
 def command(platform: PlatformName = None) -> None:
-    """Report the set-up and, on a GPU, test each timer. Exits 1 if one is off."""
+    """Report the set-up and, on a GPU, test each timer. Exits 1 if one is off, or CUDA versions do not match."""
     for name, value in _software():
         show([f"{name:<22}{value}"])
+    if mismatch := toolkit.mismatch():
+        show([f"{'MISMATCH':<22}{mismatch}"])
     where = open_platform(platform)
     for name, value in _hardware(where):
         show([f"{name:<22}{value}"])
     if where.simulated:
         where.compiler_version()  # without a compiler sim cannot run, which is an error of the set-up
         show(["", "No GPU is in use, so the timers were not tested."])
-        return
+    if not (where.simulated or _timers_pass(where)) or mismatch:
+        raise typer.Exit(CHECK_FAILED)
+
+
+def _timers_pass(where: Platform) -> bool:
     tests = list(try_timers(where))
     rows = [
         [t.timer, f"{t.expected_us:.2f}", "", "not available", t.error]
@@ -47,8 +53,7 @@ def command(platform: PlatformName = None) -> None:
     show(["", Table(["timer", "expected µs", "measured µs", "result", "cause"], rows, (1, 2))])
     # CUPTI is optional, and events are known not to work under confidential compute.
     excused = {"cuda_event"} if nvml.confidential_compute() else set()
-    if any(not (t.passed or t.timer in excused or (t.timer == "cupti" and t.error)) for t in tests):
-        raise typer.Exit(CHECK_FAILED)
+    return all(t.passed or t.timer in excused or (t.timer == "cupti" and t.error) for t in tests)
 
 
 def _or_cause(question: Callable[[], object]) -> str:
@@ -64,6 +69,8 @@ def _software() -> Iterator[tuple[str, str]]:
     installed = (found for name in _PACKAGES for found in list(importlib.metadata.distributions(name=name))[:1])
     yield "packages", ", ".join(f"{found.name} {found.version}" for found in installed)
     yield "cache", str(settings.cache_dir())
+    yield "CUDA", "{}, since {}".format(*toolkit.cuda_major())
+    yield "CUDA headers", toolkit.missing_headers() or ", ".join(toolkit.header_dirs())
     yield "NVRTC", _or_cause(nvrtc_version)
     yield "C++ compiler", _or_cause(lambda: native.compiler_version(native.host_compiler("c++", "The sim platform")))
     yield "CUPTI", _or_cause(lambda: activity.callbacks() and library.version())

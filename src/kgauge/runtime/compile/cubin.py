@@ -32,6 +32,8 @@ def origin_of(cubin: bytes) -> tuple[str, str] | None:
 
 def _with_lines(program: Program) -> Program:
     """Line information changes no instruction, and lets a profile name the user's lines."""
+    if {"-lineinfo", "--generate-line-info"} & set(program.options):  # NVRTC 12.6 refuses a flag that is given twice
+        return program
     return program._replace(options=("-lineinfo", *program.options))
 
 
@@ -60,6 +62,7 @@ def _compile(program: Program, flags: list[str], form: str, key: str) -> Artifac
         names.append(f"&kg::signature::carrier<kg::signature::Of<decltype(&{program.name})>::type>")
     code, log, lowered = run_nvrtc(program.source, SOURCE_NAME, flags, names, form)
     if code is None:
-        raise compile_error(program, log)
+        lacks_header = re.search("(cannot|could not) open source file", log)
+        raise compile_error(program, log, toolkit.missing_headers() if lacks_header else None)
     signature = [int(number) for name in lowered[1:] for number in re.findall(r"Li(\d+)E", name)]
     return Artifact(code, {"symbol": lowered[0], "signature": signature, "key": key})

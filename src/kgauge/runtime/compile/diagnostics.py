@@ -19,8 +19,8 @@ def first_error(log: str) -> tuple[str, int, str] | None:
     return (match[1], int(match[2] or match[3]), match[4]) if match else None
 
 
-def compile_error(program: Program, log: str) -> CompileError:
-    excerpt = log.strip()[:_MAX_LOG_CHARACTERS]
+def compile_error(program: Program, log: str, hint: str | None = None) -> CompileError:
+    excerpt = log.strip()[:_MAX_LOG_CHARACTERS] + (f"\n\n{hint}" if hint else "")
     found = first_error(log)
     if found is None:
         return CompileError(f"Kernel {program.name} does not compile:\n{excerpt}", log)

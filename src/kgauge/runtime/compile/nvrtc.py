@@ -9,9 +9,8 @@ import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kgauge.errors import SetupError
 from kgauge.runtime.bounded import once
-from kgauge.runtime.compile.toolkit import INSTALL_HINT
+from kgauge.runtime.compile import toolkit
 
 
 class Output(NamedTuple):
@@ -22,17 +21,7 @@ class Output(NamedTuple):
 
 @once  # a second thread would find it half loaded, before its builtins
 def _library() -> ctypes.CDLL:
-    from cuda.bindings import __version__
-
-    try:  # the copy that torch or CuPy has loaded
-        return ctypes.CDLL(f"libnvrtc.so.{__version__.partition('.')[0]}", os.RTLD_NOLOAD)
-    except OSError:
-        from cuda.pathfinder import load_nvidia_dynamic_lib
-
-    try:
-        return ctypes.CDLL(load_nvidia_dynamic_lib("nvrtc").abs_path)
-    except (RuntimeError, OSError) as error:
-        raise SetupError(f"NVRTC was not found. {INSTALL_HINT}") from error
+    return toolkit.load_library("nvrtc")
 
 
 @functools.cache
