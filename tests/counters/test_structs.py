@@ -2,8 +2,8 @@ import ctypes
 
 import pytest
 
-from kgauge.cupti import capture, library, pc_sampling, sass_metrics
-from kgauge.cupti.profiler_calls import CALLS
+from kgauge.cupti import capture, library, pc_sampling, pm_sampling, sass_metrics
+from kgauge.cupti.profiler_calls import CALLS, PmSetConfig
 from kgauge.errors import CompileError
 from kgauge.runtime.compile import native
 
@@ -39,6 +39,8 @@ def test_every_struct_has_the_layout_of_cuptis_headers():
     # Releases after 13.0 append fields, and CUPTI reads only as many as structSize covers.
     claims, fits = [], "==" if library.version() < 130100 else ">="
     for call, name in ({call: call.__name__ for call in CALLS} | PC_SAMPLING | SASS_METRICS).items():
+        if call is PmSetConfig and library.version() < pm_sampling.FIRST_VERSION:  # it is never called there
+            continue
         claims.append(f"sizeof({name}) {fits} {ctypes.sizeof(call)}")
         if call in CALLS:
             size = sass_metrics.FLUSH_STRUCT_SIZE if call is sass_metrics.FlushData else call().structSize

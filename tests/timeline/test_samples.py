@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import kgauge as kg
-from kgauge.cupti import holder, pm_sampling, profiler_calls
+from kgauge.cupti import holder, library, pm_sampling, profiler_calls
 from kgauge.cupti.activity_rows import KERNEL, ROW, Activity
 from kgauge.runtime.cuda.platform import CudaPlatform
 from kgauge.timeline.analysis import sampled
@@ -131,3 +131,9 @@ def test_sim_has_no_samples():
     with kg.trace() as t:
         pass
     assert {name: len(column) for name, column in t.samples().items()} == {"start_ns": 0, "end_ns": 0}
+
+
+def test_a_cupti_whose_sampler_has_other_parameters_is_refused(monkeypatch):
+    monkeypatch.setattr(library, "version", lambda: 24)
+    with pytest.raises(kg.CountersError, match=r"CUPTI 12\.8 or newer"):
+        pm_sampling._schedule(0, METRICS)

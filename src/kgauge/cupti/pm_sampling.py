@@ -17,6 +17,7 @@ from kgauge.cupti.range_profiler import chip_of, initialize
 from kgauge.errors import CountersError, CuptiError
 from kgauge.runtime.cuda.platform import CudaPlatform
 
+FIRST_VERSION = 26  # CUDA 12.8. Before it, a full ring cannot be told to keep the latest samples
 RING_BYTES = 512 << 20
 # CUPTI takes about 45 µs to decode and evaluate a sample, so shorter intervals than this can be read only in bursts.
 SUSTAINED_INTERVAL_NS = 75_000
@@ -32,6 +33,11 @@ def _reader() -> ctypes.CDLL:
 
 @functools.cache
 def _schedule(device: int, metrics: tuple[str, ...]) -> PassSchedule:
+    if library.version() < FIRST_VERSION:
+        raise CountersError(
+            'Sampled counters need CUPTI 12.8 or newer, and this one is older. Use metrics="live", '
+            "or upgrade nvidia-cuda-cupti-cu12, or the framework that pins it."
+        )
     chip, query = chip_of(device), calls.PmAvailability(deviceIndex=device).run()
     available = ctypes.create_string_buffer(query.counterAvailabilityImageSize)
     query.pCounterAvailabilityImage = ctypes.addressof(available)
