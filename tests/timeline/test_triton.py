@@ -5,7 +5,7 @@ import pytest
 
 import kgauge as kg
 
-triton = pytest.importorskip("triton")
+triton = pytest.importorskip("triton", "3.5")
 tl = triton.language
 
 from kgauge.integrations import triton_scopes as scopes  # noqa: E402

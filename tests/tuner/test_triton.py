@@ -1,6 +1,8 @@
 """Without a GPU, these run in Triton's interpreter."""
 
+import contextlib
 import importlib
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -135,15 +137,36 @@ def test_a_hook_sets_a_descriptors_block_shape():
     assert {trial.status for trial in tuned.last_result.trials} == {"ok"}
 
 
-def test_each_config_is_compiled_with_its_own_hooks_block_shape(monkeypatch, tmp_path):
+@pytest.fixture
+def compiling_only(monkeypatch, tmp_path):
+    """Triton's real compiler, for a GPU that is not there."""
     from triton.backends.compiler import GPUTarget
 
+    pytest.importorskip("triton", "3.5", reason="compiling in other threads came with Triton 3.5")
     without_gpu = SimpleNamespace(
         get_current_device=int, get_current_stream=int, get_current_target=lambda: GPUTarget("cuda", 90, 32)
     )
     monkeypatch.setattr(triton.runtime.driver, "_active", without_gpu)
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("TRITON_INTERPRET", "0")
+
+
+def test_a_launchers_kernels_are_compiled_in_other_threads(compiling_only, monkeypatch):
+    from kgauge.tuner.candidates.triton import _compile_by_rehearsal
+
+    kernel, threads = triton.jit(add), []
+    listener = lambda **compiled: threads.append(threading.current_thread())  # noqa: E731
+    monkeypatch.setattr(triton.knobs.compilation, "listener", listener)
+
+    def rehearse(config):
+        with contextlib.suppress(Exception):  # as the tuner does, whose trial meets the error again
+            kernel.warmup(*arrays("cpu"), 100, grid=grid, **config)
+
+    _compile_by_rehearsal([{"BLOCK": 32}, {"BLOCK": 64}], rehearse)
+    assert len(threads) == len(kernel.device_caches[0][0]) == 2 and threading.current_thread() not in threads
+
+
+def test_each_config_is_compiled_with_its_own_hooks_block_shape(compiling_only):
     tuned, args = with_descriptors("cpu")
     plain = [config.all_kwargs() for config in tuned.configs]
     assert tuned._tunable.build_all(plain, args, {"grid": (1,)}, None) == [None] * 4

@@ -1,4 +1,4 @@
-"""Triton's private names. Tried with Triton 3.6. Each says what happens without it."""
+"""Triton's private names. Tried with Triton 3.4, 3.5, 3.6 and 3.9. Each says what happens without it."""
 
 import contextlib
 from collections.abc import Iterator

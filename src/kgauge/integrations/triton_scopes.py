@@ -20,9 +20,16 @@ import threading
 import triton
 import triton.language as tl
 
+from kgauge.errors import SetupError
 from kgauge.timeline.scopes.layout import name_words, scope_id
 
 __all__ = ["begin", "end", "finish", "mark", "start"]
+
+if not hasattr(triton, "constexpr_function"):
+    raise SetupError(
+        f"Scopes in Triton kernels need Triton 3.5 or newer, and this is {triton.__version__}. "
+        "Upgrade to torch 2.9 or newer, which brings it."
+    )
 
 
 class _Name:

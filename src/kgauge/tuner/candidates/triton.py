@@ -176,7 +176,10 @@ class _Deferring:
         self._pool = pool
         self.jobs: dict[Any, tuple[concurrent.futures.Future[Any], list[Callable[[Any], None]]]] = {}
 
-    def submit(self, key: Any, compile_kernel: Callable[[], Any], keep: Callable[[Any], None]) -> None:
+    def submit(
+        self, key: Any, compile_kernel: Callable[[], Any], keep: Callable[[Any], None], *_: Any, **__: Any
+    ) -> None:
+        """Newer releases also pass what undoes their placeholder for the kernel. This raises before one is made."""
         if key not in self.jobs:
             self.jobs[key] = self._pool.submit(compile_kernel), []
         self.jobs[key][1].append(keep)
