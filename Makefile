@@ -7,7 +7,7 @@ HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 DEMO_TORCH := $(if $(HAS_GPU),torch)
 TEST_GPU_PACKAGES := $(if $(HAS_GPU),cupy-cuda13x "jax[cuda13]")
 
-.PHONY: demo test test-gpu lint bench
+.PHONY: demo test test-gpu test-versions lint bench
 
 demo: $(DEMO)/installed
 	$(DEMO)/bin/kgauge bench examples/swiglu.py
@@ -22,6 +22,27 @@ WORKERS ?= $(shell n=$$(nproc); echo $$((n < 12 ? n : 12)))
 test-gpu:
 	$(PYTHON) -m pytest -q -m gpu -n $(WORKERS) --dist worksteal $(addprefix --ignore=,$(ALONE))
 	$(PYTHON) -m pytest -q -m gpu $(ALONE)
+
+# The tests that depend on Triton or on NVIDIA's wheels, with the oldest and the newest of those. It needs no GPU.
+# A CUDA build of torch would pin both, so it takes the CPU build, from the index that PIP_EXTRA_INDEX_URL names.
+VENVS ?= .venv-
+# tuner/ comes last: Triton 3.4 compiles nothing once its interpreter has run.
+VERSION_TESTS := $(addprefix tests/,runtime/test_toolkit.py runtime/test_kernel.py runtime/test_cache.py \
+	counters/test_structs.py counters/test_lines.py fusion/test_tma_plans.py integrations/test_triton_scopes.py \
+	timeline/test_builds.py timeline/test_triton.py timeline/test_operators.py timeline/test_zones.py tuner/test_triton.py)
+# The newest CUPTI does not start without a driver, so these run only with the oldest.
+CUPTI_TESTS := $(addprefix tests/,cupti/test_activity.py counters/test_count.py counters/test_live.py \
+	counters/test_metrics.py counters/test_profile_collection.py timeline/test_samples.py)
+# What the oldest do not do, as "Versions" in docs/limits.md lists it.
+OLDEST_LIMITS := not sm_100 and not test_a_cubins_resources and not test_tritons_helpers_go_to_the_calling_line
+test-versions: $(VENVS)oldest/installed $(VENVS)newest/installed
+	$(VENVS)oldest/bin/pytest -q -m "not gpu" -k "$(OLDEST_LIMITS)" $(CUPTI_TESTS) $(VERSION_TESTS)
+	$(VENVS)newest/bin/pytest -q -m "not gpu" $(VERSION_TESTS)
+
+$(VENVS)%/installed: tests/versions/%.txt pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --no-compile -r $< torch==2.13.0+cpu hypothesis pytest pytest-timeout
+	touch $@
 
 lint: $(DEV)/installed
 	$(DEV)/bin/ruff check .

@@ -11,9 +11,10 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import kgauge as kg
-from kgauge.runtime.compile import native, toolkit
+from kgauge.runtime.compile import native
 from kgauge.timeline.collectors import operators
 
+from cuda_headers import nvtx_flags
 from processes import run_python
 
 
@@ -161,7 +162,7 @@ void run(void (*work)(void)) {
 
 
 def test_nvtx_and_record_function_ranges_are_zones():
-    flags = [f"-I{path}" for path in toolkit.header_dirs()]
+    flags = nvtx_flags()
     library = native.load_library(native.build_library(native.host_compiler("c", "This test"), "c", LIBRARY, flags))
     x, before = torch.ones(2), dict(os.environ)
     for _ in range(2):
@@ -195,6 +196,7 @@ print(t.gaps()[0].cause, t.gaps()[0].line, hasattr(type(double).run, "__wrapped_
 
 
 def test_libraries_that_are_imported_inside_the_trace_and_triton_launches(tmp_path):
+    pytest.importorskip("triton", "3.6", reason="an older interpreter's launches have only a line")
     (tmp_path / "script.py").write_text(TRITON)
     with kg.trace(ops=True):  # builds the observer, which would otherwise be the longest gap
         pass

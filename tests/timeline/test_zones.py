@@ -6,9 +6,9 @@ import time
 import pytest
 
 import kgauge as kg
-from kgauge.runtime.compile import toolkit
 from kgauge.timeline import zones
 
+from cuda_headers import nvtx_flags
 from processes import run_python
 
 
@@ -152,7 +152,7 @@ int InitializeInjectionNvtx2(NvtxGetExportTableFunc_t tables) {
 
 
 def test_an_attached_nvtx_tool_sees_zones(tmp_path):
-    build = ["cc", "-shared", "-fPIC", "-x", "c", "-", *(f"-I{path}" for path in toolkit.header_dirs())]
+    build = ["cc", "-shared", "-fPIC", "-x", "c", "-", *nvtx_flags()]
     subprocess.run([*build, "-o", tmp_path / "tool.so"], input=TOOL, text=True, check=True)
     script = "import kgauge as kg\nwith kg.zone('a'), kg.zone('b'): pass"
     done = run_python("-c", script, env={"NVTX_INJECTION64_PATH": str(tmp_path / "tool.so")})
