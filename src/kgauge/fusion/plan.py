@@ -31,7 +31,7 @@ class Plan:
     """How a fused call runs. The `tma_*` numbers are None unless the schedule is "tma"."""
 
     def __init__(self, parts: Sequence[Part], reason: str, device: DeviceInfo, options: FuseOptions) -> None:
-        """Several parts must all have the vector kernel, with the same number of threads."""
+        """Several parts must have the same number of threads."""
         self._parts = parts
         self._shape = parts[0][1]._replace(blocks=sum(shape.blocks for _, shape in parts))
         self._reason, self._device, self._program = reason, device, emit_program(parts, options.code)
@@ -44,7 +44,8 @@ class Plan:
             first_blocks = itertools.accumulate((shape.blocks for _, shape in parts[:-1]), initial=0)
             self._tail = struct.pack(f"<{len(parts)}I{len(parts) % 2 * 4}x", *first_blocks)
         pdl = options.pdl and device.compute_capability >= 90
-        self._config = LaunchConfig((self._shape.blocks, 1, 1), self._shape.block, self._shape.shared_bytes, None, pdl)
+        cluster = (self.cluster, 1, 1) if self.cluster > 1 else None
+        self._config = LaunchConfig((self.grid, 1, 1), self._shape.block, self._shape.shared_bytes, cluster, pdl)
         self._others: Sequence[Plan] = ()
 
     @property
@@ -78,6 +79,11 @@ class Plan:
         """Threads in x and y."""
         block: Dim3 = self._shape.block
         return block[:2]
+
+    @property
+    def cluster(self) -> int:
+        """The blocks that share a row, and each other's shared memory."""
+        return self._shape.constants.get("CLUSTER", 1)
 
     @property
     def vector_width(self) -> int:

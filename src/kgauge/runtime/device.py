@@ -16,6 +16,11 @@ class DeviceInfo(NamedTuple):
     l2_bytes: int
     shared_bytes_per_block: int  # the most that a kernel can opt in to
     peak_bytes_per_s: float  # memory clock × bus width; a copy reaches about 92% of it
+    simulated: bool = False
+
+    @property
+    def has_clusters(self) -> bool:
+        return self.compute_capability >= 90 and not self.simulated
 
     @property
     def arch(self) -> str:

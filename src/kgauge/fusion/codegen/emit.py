@@ -2,15 +2,16 @@
 
 import functools
 import itertools
-import re
 import struct
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from kgauge.errors import FuseError
-from kgauge.fusion.codegen.lowering import c_type, lower
-from kgauge.fusion.ir.graph import Graph, Line
+from kgauge.fusion.codegen.compute import OWN_LINES, lookup, pointwise_function, staged_function
+from kgauge.fusion.codegen.lowering import c_type
+from kgauge.fusion.ir.graph import Graph
+from kgauge.fusion.ir.reductions import Level
 from kgauge.fusion.schedule.base import Divisor, KernelShape, round_up
 from kgauge.runtime.compile.diagnostics import SOURCE_NAME
 from kgauge.runtime.compile.program import Program
@@ -18,7 +19,6 @@ from kgauge.runtime.tma import TENSOR_MAP_BYTES
 
 MAX_PARAMETER_BYTES = 4096
 SCALAR_BYTES = 8
-_OWN_LINES = "#line"  # stands for the directive that goes back to the generated text's own lines
 
 
 class CodeOptions(NamedTuple):
@@ -35,9 +35,11 @@ class _Variant(NamedTuple):
     index_bytes: int
     constants: tuple[tuple[str, int], ...]
     tiling: tuple[tuple[str, bool], ...]  # each field's name, and whether it is a divisor
-    operands: tuple[tuple[int, str, str, int, bool], ...]  # itemsize, access, source, a mask of its indexes, wraps
+    operands: tuple[tuple[int, str, str, int, str], ...]  # itemsize, access, source, a mask of its indexes, outside
     staged: tuple[int, ...]
     map_count: int
+    levels: tuple[Level, ...]
+    streamed: tuple[int, ...]
 
 
 Part = tuple[Graph, KernelShape]
@@ -59,11 +61,19 @@ def _variant(shape: KernelShape) -> _Variant:
         tuple(constants.items()),
         tuple((name, isinstance(value, Divisor)) for name, value in shape.tiling.items()),
         tuple(
-            (x.dtype.itemsize, layout.access(k).name, x.source.upper(), sum(1 << j for j, _ in x.gathers), x.wraps)
+            (
+                x.dtype.itemsize,
+                layout.access(k).name,
+                x.source.upper(),
+                sum(1 << j for j, _ in x.gathers),
+                x.outside.name,
+            )
             for k, x in enumerate(layout.addressed)
         ),
         shape.staged,
         len(shape.tensor_maps),
+        shape.levels,
+        shape.streamed,
     )
 
 
@@ -96,7 +106,7 @@ def _program(parts: tuple[tuple[Graph, _Variant], ...], options: CodeOptions, it
             "}",
         ]
     numbered = enumerate("\n".join(lines).split("\n"), 2)
-    source = "\n".join(f'#line {after} "{SOURCE_NAME}"' if line == _OWN_LINES else line for after, line in numbered)
+    source = "\n".join(f'#line {after} "{SOURCE_NAME}"' if line == OWN_LINES else line for after, line in numbered)
     # Eager rounds a product before it adds, so the compiler must not contract the two. --minimal only saves time.
     return Program(source, name, options=("--fmad=false", "--minimal"), describe=False)
 
@@ -104,7 +114,8 @@ def _program(parts: tuple[tuple[Graph, _Variant], ...], options: CodeOptions, it
 def _part(graph: Graph, variant: _Variant, options: CodeOptions) -> list[str]:
     scalars = [f"alignas(8) {c_type(dtype)} s{index};" for index, dtype in enumerate(graph.sources("scalar"))]
     tiling = [f"{'Divisor' if divides else 'Index'} {field};" for field, divides in variant.tiling]
-    itemsizes, accesses, sources, masks, wraps = zip(*variant.operands, strict=True)
+    itemsizes, accesses, sources, masks, outsides = zip(*variant.operands, strict=True)
+    uniform = [k for k, access in enumerate(accesses) if access == "UNIFORM"]
     staged_sizes = [size * (k in variant.staged) for k, size in enumerate(itemsizes)]
     return [
         f"typedef {'int' if variant.index_bytes == 4 else 'long long'} Index;",
@@ -112,16 +123,20 @@ def _part(graph: Graph, variant: _Variant, options: CodeOptions) -> list[str]:
         f"constexpr int {', '.join(f'{constant} = {value}' for constant, value in variant.constants)};",
         f"struct Scalars {{ {' '.join(scalars) or 'u64 unused;'} }};",
         f"struct Tiling {{ {' '.join(tiling) or 'Index unused;'} }};",
-        _lookup("int", "itemsize", itemsizes),
-        _lookup("Access", "access_of", accesses),
-        _lookup("Source", "source_of", sources),
-        _lookup("u64", "indexes_of", masks),
-        _lookup("bool", "wraps", list(map(int, wraps))),
+        lookup("int", "itemsize", itemsizes),
+        lookup("Access", "access_of", accesses),
+        lookup("Source", "source_of", sources),
+        lookup("u64", "indexes_of", masks),
+        lookup("Outside", "outside_of", outsides),
         "// Each operand's place among those staged in shared memory, and the bytes per element staged before it.",
-        _lookup("int", "slot", [variant.staged.index(k) if k in variant.staged else -1 for k in range(len(itemsizes))]),
-        _lookup("int", "bytes_before", [0, *itertools.accumulate(staged_sizes)]),
+        lookup("int", "slot", [variant.staged.index(k) if k in variant.staged else -1 for k in range(len(itemsizes))]),
+        lookup("int", "bytes_before", [0, *itertools.accumulate(staged_sizes)]),
         "",
-        *_compute_function(graph, [k for k, access in enumerate(accesses) if access == "UNIFORM"], options),
+        *(
+            staged_function(graph, uniform, variant.levels, variant.streamed, options.eager_rounding)
+            if variant.levels
+            else pointwise_function(graph, uniform, options.eager_rounding)
+        ),
         "",
         "#include <kgauge/pointwise/access.cuh>",
         "",
@@ -132,35 +147,6 @@ def _part(graph: Graph, variant: _Variant, options: CodeOptions) -> list[str]:
 @functools.cache
 def _kernel_text(file: str) -> str:
     return (Path(__file__).parent / "templates" / file).read_text()
-
-
-def _lookup(result: str, name: str, values: Sequence[object]) -> str:
-    cases = "".join(f"k == {k} ? {value} : " for k, value in enumerate(values[:-1]) if value != values[-1])
-    return f"KG_INLINE constexpr {result} {name}(int k) {{ return {cases}{values[-1]}; }}"
-
-
-def _compute_function(graph: Graph, uniform: Sequence[int], options: CodeOptions) -> list[str]:
-    lowered = lower(graph, uniform, eager_rounding=options.eager_rounding)
-    return [
-        f"constexpr int OPERATIONS = {len(lowered.statements)};",
-        "KG_INLINE void compute(Pack* packs, const Scalars& scalars) {",
-        *(f"  {c_type(graph.nodes[node].dtype)} out{k}[VECTOR];" for k, node in enumerate(graph.outputs)),
-        "  KG_UNROLL for (int lane = 0; lane < VECTOR; ++lane) {",
-        *(f"{_directive(line)}\n    {statement}" for statement, line in lowered.statements),
-        _OWN_LINES,
-        *(f"    out{k}[lane] = {result};" for k, result in enumerate(lowered.results)),
-        "  }",
-        *(f"  {form}::put(packs[INPUTS + {k}], out{k});" for k, form in enumerate(lowered.formats)),
-        "}",
-    ]
-
-
-def _directive(line: Line | None) -> str:
-    """It leads a profiler from the machine code to the user's Python line."""
-    if line is None:
-        return _OWN_LINES
-    path = re.sub(r'["\\\x00-\x1f\ud800-\udfff]', "_", line[0])
-    return f'#line {max(line[1], 1)} "{path}"'
 
 
 def parameter_layout(graph: Graph, shape: KernelShape) -> tuple[str, bytes]:

@@ -1,7 +1,7 @@
 """Turns a graph into the C++ for one element, and decides where narrow floats are rounded."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from kgauge.errors import FuseError
@@ -29,17 +29,17 @@ def c_type(dtype: DType) -> str:
     return ("signed " if dtype.kind == "i" else "unsigned ") + _INTEGER_TYPES[dtype.itemsize]
 
 
-def lower(graph: Graph, uniform: Collection[int], *, eager_rounding: bool) -> Lowered:
+def lower(graph: Graph, uniform: Collection[int], *, eager_rounding: bool, totals: Mapping[int, str] = {}) -> Lowered:
     """A node is computed exactly, as eager would, or relaxed: unrounded and with fast approximations; or both.
 
-    The `uniform` inputs have one value for all lanes.
+    The `uniform` inputs have one value for all lanes. `totals` has the C++ for each reduce node, which is complete.
     """
     wanted: list[set[bool]] = [set() for _ in graph.nodes]
     for index in graph.outputs:
         wanted[index].add(eager_rounding)
     lines = list(graph.lines)
     for index in reversed(range(len(graph.nodes))):
-        for arg in graph.nodes[index].args:
+        for arg in graph.nodes[index].args if index not in totals else ():
             lines[arg] = graph.lines[arg] or lines[index]  # the wait for a load belongs to the line that first uses it
             wanted[arg] |= {exact or _needs_exact_operands(graph.nodes[index]) for exact in wanted[index]}
 
@@ -58,6 +58,9 @@ def lower(graph: Graph, uniform: Collection[int], *, eager_rounding: bool) -> Lo
     read = {arg for node in graph.nodes for arg in node.args}
     for index, node in enumerate(graph.nodes):
         for exact in sorted(wanted[index]):
+            if index in totals:
+                values[index, exact] = unrounded[index, exact] = named(index, totals[index])
+                continue
             operands = [values[arg, exact or _needs_exact_operands(node)] for arg in node.args]
             if node.op == "bitcast":  # it rounds its operand itself
                 operands = [unrounded[node.args[0], exact or _needs_exact_operands(node)]]
@@ -96,7 +99,7 @@ def _expression(graph: Graph, node: Node, operands: list[str], exact: bool, unif
     if node.op == "scalar":
         return f"scalars.s{node.value}"
     if node.op == "constant":
-        return _literal(node)
+        return literal(node)
     operand_dtype = graph.nodes[node.args[-1]].dtype
     if node.op == "bitcast":
         return f"kg::reinterpret<{_format(node)}, {_format(graph.nodes[node.args[0]])}>({operands[0]})"
@@ -117,7 +120,7 @@ def _type_alias(dtype: DType) -> str:
     return f"({c_type(dtype)})"
 
 
-def _literal(node: Node) -> str:
+def literal(node: Node) -> str:
     if isinstance(node.value, int):
         return f"({c_type(node.dtype)}){node.value % 2**64:#x}ull"
     value = float.fromhex(str(node.value))
@@ -125,3 +128,9 @@ def _literal(node: Node) -> str:
         return f"({c_type(node.dtype)}){value!r}"
     bits = 0x7FC00000 if math.isnan(value) else 0x7F800000
     return f"__uint_as_float({bits | (1 << 31 if math.copysign(1, value) < 0 else 0):#x}u)"
+
+
+def operation(name: str, dtype: DType, *operands: str) -> str:
+    """An operator on values of a dtype that is not narrow."""
+    template = OPERATORS[name].cuda if dtype.kind == "f" else OPERATORS[name].integer
+    return str(template).format(*operands, T=_type_alias(dtype))

@@ -68,6 +68,11 @@ class Fixed(NamedTuple):
     number: Any
 
 
+def term(x: Any) -> Expr:
+    """`x`, for Python's arithmetic."""
+    return Expr("full", Wide(x))
+
+
 class Elements:
     """Adds the nodes of one expression, all with the shape and the layout of `spec`."""
 

@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import functools
 import itertools
 import math
 import sys
@@ -16,8 +17,10 @@ from kgauge.fusion.frontends.miniatures import ask
 from kgauge.fusion.frontends.symbols import Symbol, Tags, is_number, value_of
 from kgauge.fusion.frontends.traced import Storage, Traced
 from kgauge.fusion.ir import overlap, views
+from kgauge.fusion.ir.affine import Affine, Split, relaid
 from kgauge.fusion.ir.graph import Line, constant_value
-from kgauge.fusion.ir.tensors import IndexRule, Ref, Region, TensorGraph, TensorNode, span
+from kgauge.fusion.ir.layout import Outside
+from kgauge.fusion.ir.tensors import ELEMENTWISE, IndexRule, Ref, Region, TensorGraph, TensorNode, span
 from kgauge.runtime import dtypes
 from kgauge.runtime.arrays.nested import leaves
 from kgauge.runtime.arrays.view import ArrayView, dense_strides
@@ -26,6 +29,7 @@ from kgauge.runtime.dtypes import DType
 MAX_OPERATIONS = 10_000
 CLOSED_OVER = "an array that is not an argument", "Pass it as an argument, so that each call reads it afresh."
 
+_MAX_PICKED_DEPTH = 16
 _OWN_CODE = (str(Path(__file__).parents[2]), "<eval_with_key>")
 _LIBRARIES = {"torch", "numpy", "cupy", "contextlib"}
 
@@ -199,18 +203,46 @@ class Tracer(abc.ABC):
         return self.holding(self.graph.add(TensorNode("random", *spec, (seed,), self.streams - 1)), spec)
 
     def gather(
-        self, x: Traced, indexes: Sequence[tuple[int, Traced]], axes: Sequence[int | None], spec: Spec, *, wraps: bool
+        self, x: Traced, indexes: Sequence[tuple[int, Traced]], axes: Sequence[int | None], spec: Spec, outside: Outside
     ) -> Traced:
         """Each index picks along an axis of `x`, and broadcasts to the result. `axes` are x's, in the result."""
-        self.uses_shapes, source = True, self.read(x)
-        start = Ref(
-            source.node, spec.shape, tuple(0 if axis is None else source.strides[axis] for axis in axes), source.offset
-        )
-        rules = tuple(IndexRule(source.shape[axis], source.strides[axis], wraps) for axis, _ in indexes)
-        return self.holding(
-            Elements(self, spec).node("gather", spec.dtype, start, *(self.read(i) for _, i in indexes), value=rules),
-            spec,
-        )
+        self.uses_shapes, elements = True, Elements(self, spec)
+        shrinks = math.prod(spec.shape) < math.prod(x._spec.shape)
+
+        def operands(source: Ref) -> list[Ref]:
+            node, place = self.graph.nodes[source.node], Affine(source.offset, source.strides)
+            with contextlib.suppress(Split):
+                places = [relaid(place, source.shape, node.shape, node.strides, arg.strides) for arg in node.args]
+                return [
+                    Ref(arg.node, source.shape, at.strides, at.offset + arg.offset)
+                    for arg, at in zip(node.args, places, strict=True)
+                ]
+            return []
+
+        def is_indexed(source: Ref) -> bool:
+            return any(source.strides[axis] for axis, _ in indexes)
+
+        @functools.cache
+        def picked(source: Ref, depth: int) -> Ref:
+            """Of an elementwise result, only the picked elements are computed."""
+            node, strides = (
+                self.graph.nodes[source.node],
+                (0 if axis is None else source.strides[axis] for axis in axes),
+            )
+            start = Ref(source.node, spec.shape, tuple(strides), source.offset)
+            if depth and not is_indexed(source):
+                return start
+            if (
+                shrinks
+                and node.op in ELEMENTWISE
+                and depth < _MAX_PICKED_DEPTH
+                and any(map(is_indexed, args := operands(source)))
+            ):
+                return elements.node(node.op, node.dtype, *(picked(arg, depth + 1) for arg in args), value=node.value)
+            rules = tuple(IndexRule(source.shape[axis], source.strides[axis], outside) for axis, _ in indexes)
+            return elements.node("gather", node.dtype, start, *(self.read(i) for _, i in indexes), value=rules)
+
+        return self.holding(picked(self.read(x), 0), spec)
 
     def concatenate(self, parts: Sequence[Traced], axis: int, like: Spec) -> Traced:
         """`like` gives the dtype and the order of the axes."""

@@ -67,7 +67,7 @@ def _cut(box: Shape, axis: int, at: int) -> Split:
     return Split(part(0, at), part(at, box[axis]))
 
 
-def _factor(box: Shape, axis: int, inner: int) -> Split:
+def factored(box: Shape, axis: int, inner: int) -> Split:
     axes = [(n, a, 1) for a, n in enumerate(box)]
     axes[axis : axis + 1] = (box[axis] // inner, axis, inner), (inner, axis, 1)
     return Split(_remap(axes))
@@ -89,7 +89,7 @@ def _divide(place: Affine, box: Shape, divisor: int) -> tuple[Affine, Affine]:
         return Affine(start, whole), rest.shifted(-start * divisor)
     for axis, (n, stride) in enumerate(zip(box, rest.strides, strict=True)):
         if stride and (period := divisor // math.gcd(divisor, stride)) < n:
-            raise _cut(box, axis, n - n % period) if n % period else _factor(box, axis, period)
+            raise _cut(box, axis, n - n % period) if n % period else factored(box, axis, period)
     raise _cut_at(rest, box, (start + 1) * divisor)
 
 

@@ -16,7 +16,7 @@ PACKING = "packing"
 
 
 class Node(NamedTuple):
-    op: str  # "input", "scalar", "constant", "cast", "bitcast", or a name in OPERATORS
+    op: str  # "input", "scalar", "constant", "cast", "bitcast", "reduce", or a name in OPERATORS
     dtype: DType  # what eager would give
     args: tuple[int, ...] = ()
     value: Hashable = None  # which input or scalar; a constant's int, or its float in hex; a cast's CastRule
@@ -79,12 +79,21 @@ class GraphBuilder:
         """The values of the "input" or "scalar" nodes that `roots` need."""
         return [self.nodes[index].value for index in self.needed_by(roots) if self.nodes[index].op == op]
 
-    def copy(self, source: "GraphBuilder", roots: Sequence[int], load: Callable[[Any], int]) -> list[int]:
-        """Add what `roots` need from another builder. `load` adds what stands for an input, given its value."""
+    def copy(
+        self,
+        source: "GraphBuilder",
+        roots: Sequence[int],
+        load: Callable[[Any], int],
+        reduction: Callable[[Any], Hashable] = lambda value: value,
+    ) -> list[int]:
+        """Add what `roots` need from another builder.
+
+        `load` adds what stands for an input, given its value. `reduction` gives a reduce node's new value.
+        """
         moved: dict[int, int] = {}
         for index in source.needed_by(roots):
             op, dtype, args, value = source.nodes[index]
-            node = Node(op, dtype, tuple(moved[arg] for arg in args), value)
+            node = Node(op, dtype, tuple(moved[arg] for arg in args), reduction(value) if op == "reduce" else value)
             moved[index] = load(value) if op == "input" else self.add(node, source.lines[index])
         return [moved[root] for root in roots]
 

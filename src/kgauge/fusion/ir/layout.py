@@ -1,8 +1,9 @@
 """The space that one kernel runs over, and where each operand keeps it."""
 
 import enum
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from kgauge.errors import FuseError
@@ -11,7 +12,7 @@ from kgauge.runtime.dtypes import DType
 
 MAX_RANK = 8
 PACK_BYTES = 16
-_INDEX_LIMIT = 2**31 - 2**20  # the last block may count this far past the end
+_INDEX_LIMIT = 2**31 - 2**24  # the last block may count this far past the end
 
 
 class Access(enum.Enum):
@@ -25,6 +26,14 @@ class Access(enum.Enum):
     SCATTERED = enum.auto()
 
 
+class Outside(enum.IntEnum):
+    """What an index does that is not within its extent."""
+
+    FAILS = enum.auto()  # it ends the kernel
+    WRAPS = enum.auto()  # a negative one counts from the end first
+    CLAMPS = enum.auto()  # it reads the nearest element
+
+
 class Operand(NamedTuple):
     name: str  # for messages: "input 1"
     dtype: DType
@@ -33,7 +42,8 @@ class Operand(NamedTuple):
     source: str = "memory"  # or "iota" or "random", whose elements are computed from their addresses
     gathers: tuple[tuple[int, int], ...] = ()  # one of the layout's indexes, and the stride that its value moves by
     limit: int = 0  # for an index: the extent that it must lie within
-    wraps: bool = False  # for an index: whether a negative one counts from the end
+    outside: Outside = Outside.FAILS  # for an index
+    single: bool = False  # in a kernel that reduces: whether it moves one element at a time, and never as a pack
 
     def unlike_memory(self) -> str | None:
         """Why a copy engine cannot read it."""
@@ -70,7 +80,8 @@ class Layout(NamedTuple):
     @property
     def vector_width(self) -> int:
         widest = self._widest_streamed()
-        return PACK_BYTES // max(x.dtype.itemsize for x in self.operands if not self._is_uniform(x, widest))
+        packed = (x.dtype.itemsize for x in self.operands if not self._is_uniform(x, widest))
+        return PACK_BYTES // max(packed, default=PACK_BYTES)
 
     @property
     def index_bytes(self) -> int:
@@ -87,6 +98,8 @@ class Layout(NamedTuple):
 
     def access(self, index: int) -> Access:
         operand = self.addressed[index]
+        if operand.single:
+            return Access.UNIFORM
         if self.is_flat(operand):
             return Access.SHIFTED if operand.misalignment else Access.FLAT
         if any(self.indexes[j].strides[-1] for j, _ in operand.gathers):
@@ -96,15 +109,35 @@ class Layout(NamedTuple):
         return {1: Access.ROWS, 0: Access.REPEATED}.get(operand.strides[-1], Access.SCATTERED)
 
     def _widest_streamed(self) -> int:
-        return max(x.dtype.itemsize for x in self.operands if x.strides[-1] or x.gathers)
+        streamed = (x for x in self.operands if (x.strides[-1] or x.gathers) and not x.single)
+        return max((x.dtype.itemsize for x in streamed), default=PACK_BYTES)
 
     def _is_uniform(self, operand: Operand, widest: int) -> bool:
         """A scale for each row counts too, where it would narrow the packs and no pack straddles two rows."""
-        if operand.strides[-1] or operand.gathers:
-            return False
+        if operand.single or operand.strides[-1] or operand.gathers:
+            return operand.single
         return not any(operand.strides) or (
             operand.dtype.itemsize > widest and self.shape[-1] * widest % PACK_BYTES == 0
         )
+
+    def moves_along(self, operand: Operand) -> set[int]:
+        """The axes along which its place changes, by its own strides or by its indexes'."""
+        owners = (operand, *(self.indexes[j] for j, _ in operand.gathers))
+        return {axis for x in owners for axis, stride in enumerate(x.strides) if stride}
+
+    def packs_are_aligned(self, width: int) -> bool:
+        """Whether each whole pack is one aligned access."""
+
+        def is_aligned(k: int, x: Operand) -> bool:
+            if self.access(k) is Access.UNIFORM:
+                return True
+            if self.access(k) is Access.REPEATED:
+                return self.shape[-1] % width == 0
+            steps = (self.shape[-1], *x.strides[:-1], *(stride for _, stride in x.gathers))
+            rows_fit = self.access(k) is Access.ROWS and all(n % width == 0 for n in steps)
+            return (self.is_flat(x) or rows_fit) and x.misalignment % (width * x.dtype.itemsize) == 0
+
+        return width == 1 or all(itertools.starmap(is_aligned, enumerate(self.operands)))
 
     def permuted(self, axes: Sequence[int]) -> "Layout":
         """Only these axes, in this order."""
@@ -118,16 +151,23 @@ def simplify(layout: Layout) -> Layout:
     """Order the axes as the first output stores them, and merge those that every operand keeps together."""
     if layout.count <= 1:
         return Layout((layout.count,), *(tuple(x._replace(strides=(1,)) for x in group) for group in layout[1:]))
-    leading, operands = layout.outputs[0].strides, layout.addressed
+    return regrouped(layout, range(len(layout.shape)), leading=layout.outputs[0])
+
+
+def regrouped(layout: Layout, *classes: Iterable[int], leading: Operand) -> Layout:
+    """One class of axes after another. Within each they are ordered as `leading` stores them, and merged."""
+    operands = layout.addressed
     kept: list[int] = []
     extents: list[int] = []
-    for axis in sorted((a for a, n in enumerate(layout.shape) if n > 1), key=lambda a: -abs(leading[a])):
-        n = layout.shape[axis]
-        if kept and all(x.strides[kept[-1]] == x.strides[axis] * n for x in operands):
-            kept[-1], extents[-1] = axis, extents[-1] * n
-        else:
-            kept.append(axis)
-            extents.append(n)
+    for axes in classes:
+        start = len(kept)
+        for axis in sorted((a for a in axes if layout.shape[a] > 1), key=lambda a: -abs(leading.strides[a])):
+            n = layout.shape[axis]
+            if kept[start:] and all(x.strides[kept[-1]] == x.strides[axis] * n for x in operands):
+                kept[-1], extents[-1] = axis, extents[-1] * n
+            else:
+                kept.append(axis)
+                extents.append(n)
     if len(kept) > MAX_RANK:
         raise FuseError(
             f"Cannot fuse arrays that still have {len(kept)} dimensions after merging; the limit is {MAX_RANK}. "

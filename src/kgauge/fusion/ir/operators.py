@@ -89,9 +89,11 @@ _ROWS = (
     Op("bitwise_xor", 2, None, "{0} ^ {1}"),
     Op("invert", 1, None, "{0} ^ {T}(-1)"),
     Op("left_shift", 2, None, "kg::shift_left({0}, {1})"), Op("right_shift", 2, None, "kg::shift_right({0}, {1})"),
+    Op("checked_index", 2, None, "kg::checked_index({0}, {1})"),
     # Roots, exponentials and logarithms
     _libm("sqrt", 0), _libm("rsqrt", 2), _libm("cbrt", 4), Op("hypot", 2, "hypot({0}, {1})", ulps=3),
     _libm("exp", 2), _libm("exp2", 2), _libm("expm1", 1),
+    Op("softmax_exp", 1, "kg::softmax_exp({0})", ulps=2, floor=4e-8),
     _libm("log", 1), _libm("log2", 1), _libm("log10", 2), _libm("log1p", 1),
     Op("logaddexp", 2, "kg::log_add_exp({0}, {1})", ulps=4, floor=2e-7),
     # Trigonometry

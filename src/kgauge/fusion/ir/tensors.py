@@ -12,15 +12,18 @@ libraries' own model of a view, so slices, transposes, broadcasts and reshapes n
 | copy, cast, bitcast, or a name in OPERATORS | Operands of its own shape | A cast's CastRule |
 | assemble | What is written, in order | A `Region` for each. This is cat, pad, and any write to part of an array |
 | gather | The source at index 0, then the indexes | An `IndexRule` for each index |
+| reduce | What is combined: the node's own axes, then the reduced ones | One of COMBINERS |
+| partials | As for reduce. Its first axis counts shares of the work, which a reduce node completes | The same |
 | call | Operands of any shape | A `LibraryCall`, and which of its results this is |
 """
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from kgauge.fusion.ir.graph import Line
+from kgauge.fusion.ir.layout import Outside
 from kgauge.fusion.ir.operators import OPERATORS
 from kgauge.fusion.ir.views import Shape
 from kgauge.runtime.dtypes import DType
@@ -51,7 +54,7 @@ class Region(NamedTuple):
 class IndexRule(NamedTuple):
     extent: int
     stride: int  # in the source, for each step of the index
-    wraps: bool  # whether a negative index counts from the end
+    outside: Outside
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -104,6 +107,12 @@ class TensorGraph:
             found |= fresh
             pending += fresh
         return sorted(found)
+
+    def replaced(self, nodes: Mapping[int, TensorNode]) -> "TensorGraph":
+        """A copy with other nodes in these places."""
+        graph = TensorGraph()
+        graph.nodes, graph.lines = [nodes.get(index, node) for index, node in enumerate(self.nodes)], list(self.lines)
+        return graph
 
     def arguments_read(self, roots: Sequence[Ref]) -> set[Any]:
         return {self.nodes[index].value for index in self.needed_by(roots) if self.nodes[index].op == "input"}

@@ -1,5 +1,6 @@
 """Fused functions under torch's autograd."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -21,10 +22,14 @@ _Backward = Callable[[list[int], Sequence[Any]], list[Any]]
 class Differentiable:
     """A binding some of whose results need gradients. Its `args` end with the seed, if it draws."""
 
-    def __init__(self, binding: Binding) -> None:
+    def __init__(self, binding: Binding, *, keeps_totals: bool = True) -> None:
+        """If it keeps totals, they follow the results of `self.binding`."""
         self._original, recording = binding, binding.recording
-        self.binding = binding.varied(recording.without_writes()) if recording.writes else binding
         self._traced = recording.gradients
+        self._kept = self._traced.kept if keeps_totals else []
+        forward = recording.without_writes()
+        forward = dataclasses.replace(forward, results=[*forward.results, *self._kept])
+        self.binding = binding.varied(forward) if recording.writes or self._kept else binding
         self.varying: Sequence[bool] = self._traced.varying
         # Only the arguments that the backward kernels read are kept alive: none, for a sum.
         self.saved = [k for k in self._traced.read if k < len(binding.arguments) and binding.arguments[k]]
@@ -44,16 +49,16 @@ class Differentiable:
         write_back([args[k] for k in written], results[len(recording.results) :])
         return recording.rebuild(results[: len(recording.results)], args)
 
-    def gradients(self, args: Sequence[Any], result_gradients: Sequence[Any]) -> list[Any]:
+    def gradients(self, args: Sequence[Any], result_gradients: Sequence[Any], totals: Sequence[Any] = ()) -> list[Any]:
         """One for each argument, or None. In `args`, a tensor that was not saved may be None."""
         given = [
             x.resolve_neg() if x is not None and varies else None
             for x, varies in zip(result_gradients, self.varying, strict=True)
         ]
-        values = [*args, *[None] * (not self.binding.recording.draws), *given]
+        values = [*args, *[None] * (not self.binding.recording.draws), *given, *totals]
         key, pointers = self.binding.frontend.signature(values)
         run = self._backwards.get(key) or self._backwards.put(
-            key, self._plan_backward(values, len(values) - len(given))
+            key, self._plan_backward(values, len(values) - len(given) - len(totals))
         )
         return run(pointers, values)[: len(args)]
 
@@ -68,8 +73,9 @@ class Differentiable:
             ):
                 return functools.partial(self._run_restrided, k, then)
         recording, computed, passed = self._traced.backward(
-            [view and Spec(view.dtype, *view[1:3]) for view in views[first:]]
+            [view and Spec(view.dtype, *view[1:3]) for view in views[first : first + len(self.varying)]]
         )
+        recording = self._traced.with_kept(recording) if self._kept else recording
         code = forward.options.code._replace(name=forward.options.code.name + "_backward")
         options = forward.options._replace(code=code, schedule="auto", knobs=Knobs())
         compute = (
@@ -90,7 +96,10 @@ class Differentiable:
         copy = values[k].new_empty_strided(view.shape, view.strides)
         copy[distinct] = values[k][distinct]
         count = len(self.binding.arguments)
-        return self.gradients([*values[:k], copy, *values[k + 1 : count]], values[-len(self.varying) :])
+        end = len(values) - len(self._kept)
+        return self.gradients(
+            [*values[:k], copy, *values[k + 1 : count]], values[end - len(self.varying) : end], values[end:]
+        )
 
 
 def write_back(targets: Sequence[Any], values: Sequence[Any]) -> None:
@@ -107,13 +116,14 @@ def refuse_second_derivative() -> None:
 class _Function(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, call: Differentiable, pointers: list[int], *args: Any) -> tuple[Any, ...]:
-        results = call.binding.compute(pointers, args)
+        found = call.binding.compute(pointers, args)
+        results, totals = found[: len(call.varying)], found[len(call.varying) :]
         ctx.call = call
         ctx.plain = [
             None if view else x.clone() if isinstance(x, torch.Tensor) else x
             for x, view in zip(args, call.binding.arguments, strict=True)
         ]
-        ctx.save_for_backward(*[args[k] for k in call.saved])
+        ctx.save_for_backward(*[args[k] for k in call.saved], *totals)
         ctx.set_materialize_grads(False)  # a zero times an infinite derivative would be NaN
         if not all(call.varying):
             ctx.mark_non_differentiable(*[x for x, varies in zip(results, call.varying, strict=True) if not varies])
@@ -122,7 +132,7 @@ class _Function(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def backward(ctx: Any, *result_gradients: Any) -> tuple[Any, ...]:
         refuse_second_derivative()
-        args = list(ctx.plain)
-        for k, tensor in zip(ctx.call.saved, ctx.saved_tensors, strict=True):
+        args, saved = list(ctx.plain), ctx.saved_tensors
+        for k, tensor in zip(ctx.call.saved, saved, strict=False):
             args[k] = tensor
-        return None, None, *ctx.call.gradients(args, result_gradients)
+        return None, None, *ctx.call.gradients(args, result_gradients, saved[len(ctx.call.saved) :])

@@ -7,6 +7,7 @@ from typing import Any
 from kgauge.errors import InputError
 from kgauge.fusion.frontends.frontend import Frontend, Spec
 from kgauge.fusion.frontends.recording import Recording, only
+from kgauge.fusion.frontends.tracing import Constant
 from kgauge.fusion.ir import overlap
 from kgauge.fusion.ir.layout import PACK_BYTES
 from kgauge.fusion.launch.hazards import Meetings, has_hazard, meetings_finder
@@ -86,7 +87,7 @@ class Binding:
         ]
         targets += (Target(x.value, k, view.strides) for k, x in recording.writes if (view := self.arguments[k]))
         addresses = [view.pointer if view else 0 for view in self._views]
-        return make_steps(recording.graph, targets, addresses, first + len(places), detoured)
+        return make_steps(recording.graph, targets, addresses, first + len(places), self.info, detoured)
 
     def check_scalars(self, args: Sequence[Any]) -> None:
         """It raises `ScalarMisfit`, as a call with these arguments would."""
@@ -118,9 +119,10 @@ class Binding:
     def plain_launch(self) -> Launch | None:
         """For the common call, whose host time counts most: each argument read once as it is, and one new result."""
         match self.stages:
-            case [PlannedKernel(plan, [(places, None)])] if self.recording.rebuild is only and not self.written:
-                if plan.grid and places == tuple((k, 0) for k in range(len(self.arguments) + 1)):
-                    return make_launch(plan, platform_on(self.device))
+            case [PlannedKernel(plan, [(places, pack)])] if self.recording.rebuild is only and not self.written:
+                fixed = not pack or all(isinstance(get, Constant) for get in self.recording.scalars)
+                if plan.grid and fixed and places == tuple((k, 0) for k in range(len(self.arguments) + 1)):
+                    return make_launch(plan, platform_on(self.device), pack(()) if pack else b"")
         return None
 
     @functools.cached_property

@@ -108,7 +108,11 @@ class _Site(Specializer):
 
     def _make_runner(self, binding: Binding, args: Sequence[Any]) -> Runner:
         recording = binding.recording
-        call = Differentiable(binding) if recording.gradients else binding.varied(recording.without_writes())
+        call = (
+            Differentiable(binding, keeps_totals=False)
+            if recording.gradients
+            else binding.varied(recording.without_writes())
+        )
 
         def run(pointers: list[int], args: Sequence[Any]) -> Any:
             binding.check_scalars(args)

@@ -31,9 +31,10 @@ def load(platform: Platform, program: Program) -> Function:
     return platform.load(program)
 
 
-def make_launch(plan: Plan, platform: Platform) -> Launch:
-    function = load(platform, plan._program)
-    launch = function.bind(plan._config, plan._head_format, plan._tail)
+def make_launch(plan: Plan, platform: Platform, scalars: bytes = b"") -> Launch:
+    """Given `scalars`, it is for a kernel of one part, and takes none."""
+    head = plan._head_format.removesuffix(f"{len(scalars)}s") if scalars else plan._head_format
+    launch = load(platform, plan._program).bind(plan._config, head, scalars + plan._tail)
     if plan._shape.tensor_maps:
         launch = _with_tensor_maps(launch, plan, platform)
     return launch

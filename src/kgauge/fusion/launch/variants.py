@@ -11,6 +11,7 @@ from kgauge.fusion.launch.binding import Binding
 from kgauge.fusion.launch.calls import CallingFrontend
 from kgauge.fusion.launch.launcher import ScalarMisfit
 from kgauge.fusion.schedule.base import Knobs
+from kgauge.fusion.schedule.planner import REDUCING
 from kgauge.tuner.resolver import choose_config
 
 _SPACE: dict[str, list[Knobs]] = {
@@ -19,6 +20,7 @@ _SPACE: dict[str, list[Knobs]] = {
     "tma": [Knobs(128, elements, tma_store) for elements in (None, 4096) for tma_store in (False, True)],
     "transpose": [Knobs(threads, side) for threads in (256, 512) for side in (32, 64, 128)],
     "strided": [Knobs(256, unroll) for unroll in (2, 4, 8)],
+    REDUCING: [Knobs(threads, packs) for threads in (256, 512, 1024) for packs in (1, 2, 4, 8)],
 }
 
 
@@ -36,10 +38,14 @@ def fastest(default: Binding, frontend: CallingFrontend, args: Sequence[Any]) ->
     forced = default.options.schedule
     choices = [(forced, default.options.knobs)]
     choices += [(name, knobs) for name, space in _SPACE.items() for knobs in space if forced in ("auto", name)]
-    variants = {}
+    variants, seen = {}, set()
     for schedule, knobs in choices:
         with contextlib.suppress(ScheduleError):
-            variants[schedule, knobs] = _variant(default, schedule, knobs, outs=False)
+            variant = _variant(default, schedule, knobs, outs=False)
+            kernels = tuple((plan.source, plan.grid, plan.block) for plan in variant.plan.kernels)
+            if schedule != REDUCING or kernels not in seen:  # many of its knobs come to the same layout
+                variants[schedule, knobs] = variant
+            seen.add(kernels)
     if not variants:
         return default, True
     pointers = frontend.signature(args)[1]

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple, Protocol
 
 from kgauge.fusion.ir.layout import Layout
+from kgauge.fusion.ir.reductions import Level
 from kgauge.runtime.device import DeviceInfo
 from kgauge.runtime.platform import Dim3
 from kgauge.runtime.tma import TensorMapSpec
@@ -20,7 +21,7 @@ class Knobs(NamedTuple):
     """Choices that tuning may take out of the heuristics' hands."""
 
     threads: int | None = None
-    tile: int | None = None  # packs per thread (vector, strided), elements per block (tma, bulk), or a side (transpose)
+    tile: int | None = None  # a thread's packs; a block's elements (tma, bulk), or a side (transpose)
     tma_store: bool = False
 
 
@@ -40,6 +41,8 @@ class KernelShape(NamedTuple):
     staged: tuple[int, ...] = ()  # the operands that pass through shared memory
     shared_bytes: int = 0
     tensor_maps: tuple[TensorMapSpec, ...] = ()  # one for each staged operand; the pointer is filled in at launch
+    levels: tuple[Level, ...] = ()  # of each operand, in a kernel that reduces
+    streamed: tuple[int, ...] = ()  # the inputs of such a kernel that no other row shares
 
 
 class Schedule(Protocol):

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from kgauge.fusion.ir.affine import Affine, Remap, common_box
 from kgauge.fusion.ir.graph import PACKING, GraphBuilder, Node
+from kgauge.fusion.schedule.nesting import nesting_of
 from kgauge.fusion.schedule.pieces import Load, Piece, Write
 from kgauge.runtime.dtypes import BY_NAME, DType
 
@@ -20,12 +21,18 @@ def merged(pieces: Sequence[Piece]) -> list[Piece]:
         loads = set(piece.loads())
         for at, (kernel, theirs) in enumerate(kernels):
             room = len(loads | theirs) + len(kernel.writes) < _MAX_OPERANDS
-            if room and (both := _together(kernel, theirs, piece, loads)):
+            if room and (both := _together(kernel, theirs, piece, loads)) and _gains(both, len(loads) + len(theirs)):
                 kernels[at] = both
                 break
         else:
             kernels.append((piece, loads))
     return [kernel for kernel, _ in kernels]
+
+
+def _gains(joined: tuple[Piece, set[Load]], loads_apart: int) -> bool:
+    """A kernel that reduces takes on other work only to save a read."""
+    piece, loads = joined
+    return not piece.reductions() or (len(loads) < loads_apart and nesting_of(piece) is not None)
 
 
 def _together(first: Piece, these: set[Load], second: Piece, those: set[Load]) -> tuple[Piece, set[Load]] | None:
@@ -65,7 +72,9 @@ def _pairings(
 
 def _moved(piece: Piece, remap: Remap, builder: GraphBuilder) -> tuple[Write, ...]:
     roots = [write.value for write in piece.writes]
-    values = builder.copy(piece.builder, roots, lambda load: _input(builder, load.remapped(remap)))
+    values = builder.copy(
+        piece.builder, roots, lambda load: _input(builder, load.remapped(remap)), lambda x: x.remapped(remap)
+    )
     return tuple(
         w._replace(place=remap.of(w.place), value=value) for w, value in zip(piece.writes, values, strict=True)
     )
@@ -80,6 +89,8 @@ def widened(piece: Piece, address_of_node: Callable[[int], int | None], address_
 
     The functions give an array's address modulo 16, or None for what is not in memory.
     """
+    if piece.reductions() and (nesting := nesting_of(piece)) and nesting.group is not None:
+        return piece  # its groups were fitted to the widths that it has
     loads = [(x, x.node, address_of_node(x.node)) for x in piece.loads() if not x.gathers]
     reads, writes = _runs(loads), _runs([(x, x.slot, address_of_slot(x.slot)) for x in piece.writes])
     if not (reads or writes):

@@ -1,5 +1,8 @@
 """Lowers an array of the tensor IR to pieces: boxes in which every read and write has plain strides."""
 
+import collections
+import functools
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -8,10 +11,12 @@ from kgauge.fusion.ir.affine import Affine, Remap, Split, relaid, squeezed, with
 from kgauge.fusion.ir.graph import GraphBuilder, Node, constant_value
 from kgauge.fusion.ir.tensors import ELEMENTWISE, IndexRule, Ref, TensorGraph, TensorNode
 from kgauge.fusion.ir.views import Shape
+from kgauge.fusion.schedule import matching
+from kgauge.fusion.schedule.matching import Match, Reduced
 from kgauge.runtime.dtypes import DType
 
 _MAX_NODES = 80_000
-_ALWAYS_LOADED = ("input", "iota", "random", "call")
+_ALWAYS_LOADED = ("input", "iota", "random", "call", "partials")
 
 
 class Load(NamedTuple):
@@ -47,6 +52,9 @@ class Piece(NamedTuple):
     def loads(self) -> list[Load]:
         return self.builder.sources([write.value for write in self.writes], "input")
 
+    def reductions(self) -> list[Reduced]:
+        return self.builder.sources([write.value for write in self.writes], "reduce")
+
 
 class MustStore(Exception):
     """This node cannot be computed where it is read, so it must be in memory first."""
@@ -55,63 +63,128 @@ class MustStore(Exception):
         self.node = node
 
 
+class _Extend(Exception):
+    """The box needs these further axes, for a reduction to run along."""
+
+    def __init__(self, node: int, extents: Shape) -> None:
+        self.node, self.extents = node, extents
+
+
+class _Job(NamedTuple):
+    box: Shape
+    source: Affine
+    target: Affine
+    extender: int | None = None  # the reduction that the box was given further axes for
+    seam: int | None = None  # the node that has cut those axes
+
+
 _Wanted = tuple[int, Affine]
 
 
 class Lowering:
     """Pieces of the same extents share a builder, and so their common subexpressions."""
 
-    def __init__(self, graph: TensorGraph, stored: set[int], regions: int) -> None:
-        self._graph, self.stored = graph, stored
-        self._max_pieces = 16 + 2 * regions
-        self._builders: dict[Shape, tuple[GraphBuilder, dict[_Wanted, int]]] = {}
+    def __init__(self, graph: TensorGraph, regions: int) -> None:
+        self._graph, self._max_pieces = graph, 16 + 2 * regions
+        self.stored: set[int] = set()
+        self.completing: dict[int, TensorNode] = {}  # for a reduction that is split: the one over its shares
+        self.local: set[int] = set()  # stored reductions that another one's kernel may as well compute again
+        self._builders: dict[Shape, GraphBuilder] = collections.defaultdict(GraphBuilder)
+        self._known: dict[tuple[Shape, bool], dict[_Wanted, int]] = collections.defaultdict(dict)
+        self._matches: dict[int, Match] = {}  # how a reduction last lay in a box
+
+    def store(self, index: int) -> None:
+        self.stored.add(index)
+        self._known.clear()
 
     def pieces(self, ref: Ref, slot: int, target: Affine, computing: int | None = None) -> list[Piece]:
         """Those that write `ref` to `target`. The stored node `computing` is not read. It may raise `MustStore`."""
         first = squeezed(ref.shape)
-        pending, found = [(first.box, first.of(Affine(ref.offset, ref.strides)), first.of(target))], list[Piece]()
+        pending, found = [_Job(first.box, first.of(Affine(ref.offset, ref.strides)), first.of(target))], list[Piece]()
         for _ in range(8 * self._max_pieces):
-            box, source, place = pending.pop()
+            box, source, place, extender, seam = job = pending.pop()
             try:
-                value = self._value(box, (ref.node, source), computing)
+                value = self._value(job, ref.node, computing)
+            except _Extend as more:
+                source, place = (Affine(x.offset, (*x.strides, *[0] * len(more.extents))) for x in (source, place))
+                pending.append(_Job((*box, *more.extents), source, place, more.node))
             except Split as split:
-                pending += [(part.box, part.of(source), part.of(place)) for part in reversed(split.parts)]
+                parts = split.parts
+                if parts[1:] and not place.strides[parts[1].start[0]]:  # each would have to give the whole total
+                    parts, seam = parts[:1], self._splitter
+                pending += [_Job(x.box, x.of(source), x.of(place), extender, seam) for x in reversed(parts)]
                 if len(pending) + len(found) > self._max_pieces:
                     break
             else:
                 write = Write(slot, self._graph.dtype(ref), place, value)
-                found.append(Piece(box, self._builders[box][0], (write,), bool(pending or found)))
+                found.append(Piece(box, self._builders[box], (write,), bool(pending or found)))
                 if not pending:
                     return found
         raise MustStore(self._splitter)
 
-    def _value(self, box: Shape, root: _Wanted, computing: int | None) -> int:
+    def _value(self, job: _Job, root: int, computing: int | None) -> int:
         """Depth first without recursion, since a chain may be thousands long."""
-        builder, known = self._builders.setdefault(box, (GraphBuilder(), {}))
-        stack: list[tuple[_Wanted, Sequence[_Wanted] | None]] = [(root, None)]
-        if root[0] == computing:
-            known.pop(root, None)
+        again = computing is not None and self._graph.nodes[computing].op == "reduce"
+        builder, known = self._builders[job.box], self._known[job.box, again]
+        stack: list[tuple[_Wanted, Sequence[_Wanted] | None]] = [((root, job.source), None)]
+        if root == computing:
+            known.pop((root, job.source), None)
         while stack:
             wanted, operands = stack.pop()
             if wanted in known:
                 continue
             index, place = wanted
-            node = self._graph.nodes[index]
-            if node.op in _ALWAYS_LOADED or (index in self.stored and index != computing):
-                known[wanted] = builder.add(Node("input", node.dtype, value=Load(index, node.dtype, place)))
-            elif operands is None:
-                try:
-                    operands = self._operands(node, box, place)
-                except Split:
-                    self._splitter = index
+            node = self.completing.get(index) or self._graph.nodes[index]
+            if operands is not None:
+                known[wanted] = self._emit(builder, wanted, operands, known)
+                continue
+            loaded = index != computing and (node.op in _ALWAYS_LOADED or index in self.stored)
+            try:
+                if node.op in ("reduce", "partials") and (not loaded or (again and index in self.local)):
+                    operands = self._terms(index, node, job, place)
+                elif not loaded:
+                    operands = self._operands(node, job.box, place)
+            except Split:
+                self._splitter = index
+                raise
+            except (_Extend, MustStore):
+                if not loaded:
                     raise
+            if operands is None:
+                known[wanted] = builder.add(Node("input", node.dtype, value=Load(index, node.dtype, place)))
+            else:
                 stack.append((wanted, operands))
                 stack += [(operand, None) for operand in reversed(operands) if node.op != "gather"]
-            else:
-                known[wanted] = self._emit(builder, index, operands, known)
         if len(builder.nodes) > _MAX_NODES:
             raise FuseError(f"Cannot fuse views that multiply into over {_MAX_NODES:,} operations. Split the function.")
-        return known.pop(root) if root[0] == computing else known[root]
+        return known.pop((root, job.source)) if root == computing else known[root, job.source]
+
+    def _terms(self, index: int, node: TensorNode, job: _Job, place: Affine) -> list[_Wanted]:
+        """What a reduction combines at each position. It runs along the axes on which its own place stays the same."""
+        (arg,), box, runs, first = node.args, job.box, matching.runs_of(node), int(node.op == "partials")
+        shape, strides = node.shape[first:], node.strides[first:]
+        start = relaid(place, box, shape, strides, arg.strides[: len(shape)]).shifted(arg.offset)
+        if matching.length_of(runs) <= matching.MAX_UNROLLED:
+            return [(arg.node, start.shifted(offset)) for offset in matching.unrolled(runs).offsets]
+        steps = [abs(stride) for stride in job.target.strides]
+        free = sorted((a for a in range(len(box)) if not place.strides[a]), key=lambda a: (not steps[a], -steps[a]))
+        positions, match = math.prod(box[axis] for axis in free), self._matches.get(index)
+        if not free and job.extender is None:  # it lies as it did for its other readers, so that they can be merged
+            raise _Extend(index, tuple(n for n, _ in (match.runs if match else runs)))
+        if not (match and job.extender is not None and matching.length_of(match.runs) == positions):
+            match = matching.matched(runs, positions, steps[free[-1]]) if free else None
+        if match is None or (along := matching.laid_onto(match.runs, box, free)) is None:
+            raise MustStore(self._obstacle(index, job, bool(free)))
+        self._matches[index] = match
+        return [(arg.node, start.plus(along, 1).shifted(offset)) for offset in match.offsets]
+
+    def _obstacle(self, index: int, job: _Job, has_room: bool) -> int:
+        """What to store, when a reduction does not fit the box."""
+        if job.seam is not None:
+            return job.seam
+        if job.extender is None or has_room:
+            return index
+        return self._graph.nodes[job.extender].args[0].node  # totals of totals, such as a mean loss
 
     def _operands(self, node: TensorNode, box: Shape, place: Affine) -> list[_Wanted]:
         if node.op != "assemble":
@@ -128,11 +201,21 @@ class Lowering:
                 return [(arg.node, found.shifted(arg.offset))]
         return []
 
-    def _emit(self, builder: GraphBuilder, index: int, operands: Sequence[_Wanted], known: dict[_Wanted, int]) -> int:
+    def _emit(
+        self, builder: GraphBuilder, wanted: _Wanted, operands: Sequence[_Wanted], known: dict[_Wanted, int]
+    ) -> int:
+        index, place = wanted
         node, line = self._graph.nodes[index], self._graph.lines[index]
         if node.op == "gather":
             return builder.add(Node("input", node.dtype, value=self._gathered(node, operands)), line)
         args = tuple(known[operand] for operand in operands)
+        if node.op in ("reduce", "partials"):
+            term = functools.reduce(lambda a, b: builder.add(Node(node.value, node.dtype, (a, b)), line), args)
+            if len(args) == matching.length_of(matching.runs_of(self.completing.get(index) or node)):
+                return term
+            mask = Affine(0, tuple(int(not stride) for stride in place.strides))
+            reduced = Reduced(index, node.value, mask, node.shape[0] if node.op == "partials" else 0)
+            return builder.add(Node("reduce", node.dtype, (term,), reduced), line)
         if node.op in ("copy", "assemble"):  # what nothing has written may hold anything
             return args[0] if args else builder.add(Node("constant", node.dtype, value=constant_value(0, node.dtype)))
         if node.op == "bitcast" and isinstance(load := builder.nodes[args[0]].value, Load):  # which keeps a NaN's bits

@@ -2,10 +2,11 @@
 
 from kgauge.errors import FuseError, ScheduleError
 from kgauge.fusion.ir.graph import APPROXIMATE, Graph
-from kgauge.fusion.ir.layout import Access, Layout
+from kgauge.fusion.ir.layout import Access, Layout, simplify
 from kgauge.fusion.ir.operators import OPERATORS
-from kgauge.fusion.schedule import bulk, strided, tma, transpose, vector
+from kgauge.fusion.schedule import bulk, rows, strided, tma, transpose, vector
 from kgauge.fusion.schedule.base import Ineligible, KernelShape, Knobs, Schedule
+from kgauge.fusion.schedule.steps import KernelStep
 from kgauge.runtime.device import DeviceInfo
 
 SCHEDULES: dict[str, Schedule] = {
@@ -15,15 +16,37 @@ SCHEDULES: dict[str, Schedule] = {
     "transpose": transpose.plan,
     "strided": strided.plan,
 }
+REDUCING = "rows"
+"""The schedule under which tuning gives its knobs to the kernels that reduce, and to no others."""
 _MAX_BLOCKS = 2**31 - 1
 # Every lane is a copy of the graph's code, so past this size vectors cost seconds to compile and gain nothing.
 _LARGE_GRAPH = 400
 _CHEAP_GRAPH = 16
 
 
-def choose(graph: Graph, layout: Layout, device: DeviceInfo, schedule: str, knobs: Knobs) -> tuple[KernelShape, str]:
+def choose(step: KernelStep, device: DeviceInfo, schedule: str, knobs: Knobs) -> tuple[KernelShape, str]:
     """The kernel's shape, and the reason for it."""
+    if not step.nesting.row:
+        chosen = ("auto", Knobs()) if schedule == REDUCING else (schedule, knobs)
+        shape, reason = _pointwise(step.graph, simplify(step.layout), device, *chosen)
+    elif schedule in SCHEDULES:
+        raise ScheduleError(f'Cannot use schedule "{schedule}": it cannot reduce. Use schedule="auto".')
+    else:
+        shape, reason = rows.plan(
+            step.graph, step.layout, step.nesting, device, knobs if schedule == REDUCING else Knobs()
+        )
+        if shape.blocks > _MAX_BLOCKS:
+            raise _too_many_blocks(step.layout)
+    return shape, " ".join((reason, *step.causes))
 
+
+def _too_many_blocks(layout: Layout) -> FuseError:
+    return FuseError(f"Cannot fuse arrays of {layout.count} elements: they need over 2³¹ blocks. Split them.")
+
+
+def _pointwise(
+    graph: Graph, layout: Layout, device: DeviceInfo, schedule: str, knobs: Knobs
+) -> tuple[KernelShape, str]:
     def shape_for(name: str) -> KernelShape:
         one_pack = name == "vector" and knobs.tile is None and not _is_cheap(graph)
         return _checked(name, layout, device, knobs._replace(tile=1) if one_pack else knobs)
@@ -42,7 +65,7 @@ def choose(graph: Graph, layout: Layout, device: DeviceInfo, schedule: str, knob
             return shape_for(name), reason
         except Ineligible:
             continue
-    raise FuseError(f"Cannot fuse arrays of {layout.count} elements: they need over 2³¹ blocks. Split them.")
+    raise _too_many_blocks(layout)
 
 
 def _is_cheap(graph: Graph) -> bool:

@@ -9,14 +9,19 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from kgauge.errors import FuseError
 from kgauge.fusion.ir.affine import Affine
 from kgauge.fusion.ir.graph import Graph, GraphBuilder, Node, constant_value
-from kgauge.fusion.ir.layout import PACK_BYTES, Layout, Operand
+from kgauge.fusion.ir.layout import PACK_BYTES, Layout, Operand, Outside
 from kgauge.fusion.ir.tensors import LibraryCall, Ref, TensorGraph, TensorNode, span
 from kgauge.fusion.ir.views import Shape
+from kgauge.fusion.schedule import matching
+from kgauge.fusion.schedule.matching import Reduced
 from kgauge.fusion.schedule.merging import merged, widened
+from kgauge.fusion.schedule.nesting import Nesting, nesting_of
 from kgauge.fusion.schedule.pieces import Load, Lowering, MustStore, Piece, Write
 from kgauge.runtime.arrays.view import ArrayView, contiguous_strides
+from kgauge.runtime.device import DeviceInfo
 from kgauge.runtime.dtypes import DType
 
 NO_SLOT = -1
@@ -44,7 +49,9 @@ class KernelStep(NamedTuple):
     scalars: Sequence[int]
     reads: tuple[SlotView, ...]
     writes: tuple[SlotView, ...]
-    batch: int | None  # neighbours with the same number are parts of arrays, and may run as one launch
+    batch: int | None  # neighbours with the same number do not depend on each other, and may run as one launch
+    nesting: Nesting
+    causes: tuple[str, ...]  # why what it writes to a temporary could not stay in registers
 
 
 class CallStep(NamedTuple):
@@ -59,13 +66,20 @@ class Steps(NamedTuple):
 
 
 def make_steps(
-    graph: TensorGraph, targets: Sequence[Target], addresses: Sequence[int], slots: int, detoured: bool = False
+    graph: TensorGraph,
+    targets: Sequence[Target],
+    addresses: Sequence[int],
+    slots: int,
+    device: DeviceInfo,
+    detoured: bool = False,
 ) -> Steps:
     """`addresses` are the arguments', modulo 16, and temporaries start at `slots`.
 
     A target among the arguments is written last. If `detoured`, each is complete in a temporary before that.
     """
-    return _Planner(graph, targets, addresses, slots).plan(detoured)
+    planner = _Planner(graph, targets, addresses, slots)
+    planner.split_long_reductions(device)
+    return planner.plan(detoured)
 
 
 class _Planner:
@@ -73,16 +87,34 @@ class _Planner:
         self._graph, self._targets, self._addresses, self._first_temporary = graph, targets, addresses, slots
         self._needed = graph.needed_by([target.value for target in targets])
         regions = sum(len(graph.nodes[index].args) for index in self._needed if graph.nodes[index].op == "assemble")
-        self._lowering = Lowering(graph, set(), regions)
+        self._lowering = Lowering(graph, regions)
         self._homes: dict[int, tuple[int, int]] = {}  # a stored node's slot, and where in it the node's place 0 is
         self._temporaries: dict[int, tuple[DType, int]] = {}
         self._levels: dict[int, int] = {}  # after which round a stored node is complete
         self._rounds: dict[int, list[Piece]] = collections.defaultdict(list)
         self._calls: dict[int, list[CallStep]] = collections.defaultdict(list)
 
+    def split_long_reductions(self, device: DeviceInfo) -> None:
+        graph = self._graph
+        reductions = {index: graph.nodes[index] for index in self._needed if graph.nodes[index].op == "reduce"}
+        rows = {
+            (math.prod(node.shape), matching.length_of(matching.runs_of(node)))
+            for node in reductions.values()
+            if matching.is_along_rows(node)
+        }
+        for index, node in reductions.items():
+            if parts := matching.shares(node, rows, device):
+                count = math.prod(node.shape)
+                shares = node._replace(op="partials", shape=(parts, *node.shape), strides=(count, *node.strides))
+                terms = Ref(graph.add(shares, graph.lines[index]).node, (*node.shape, parts), (*node.strides, count))
+                self._lowering.completing[index] = node._replace(args=(terms,))
+
     def plan(self, detoured: bool) -> Steps:
         last: list[Piece] = []
-        for value, slot, strides in (target for target in self._targets if math.prod(target.value.shape)):
+        wanted = [target for target in self._targets if math.prod(target.value.shape)]
+        if any(self._graph.nodes[index].op == "reduce" for index in self._needed):
+            wanted.sort(key=lambda target: -math.prod(target.value.shape))  # totals then follow their readers' boxes
+        for value, slot, strides in wanted:
             if detoured and slot < len(self._addresses):
                 value = self._copy_of(value)
             pieces = self._lower(value, slot, Affine(0, strides), None)
@@ -120,34 +152,46 @@ class _Planner:
         while True:
             try:
                 pieces = self._lowering.pieces(ref, slot, target, computing)
+                if crossed := next((piece for piece in pieces if nesting_of(piece) is None), None):
+                    raise MustStore(min(x.node for x in crossed.reductions() if x.node != computing))
             except MustStore as demand:
                 if demand.node == computing:
                     raise
                 self._store(demand.node)
             else:
                 for node in (each.node for piece in pieces for load in piece.loads() for each in load.with_indexes()):
-                    if self._graph.nodes[node].op == "call":
+                    if self._graph.nodes[node].op in ("call", "partials") and node != computing:
                         self._store(node)
                 return pieces
 
     def _store(self, index: int) -> None:
         node = self._graph.nodes[index]
+        if index in self._lowering.local:  # it is stored, and computing it again has not worked out
+            self._lowering.local.remove(index)
+            self._lowering.store(index)
         if index in self._levels or node.op == "input":
             return
         if node.op == "call":
             return self._call(node)
         slot, origin = self._home(index)
         try:
-            whole = Ref(index, node.shape, node.strides)
+            first = int(node.op == "partials")  # the kernel finds each share's place itself
+            whole = Ref(index, node.shape[first:], node.strides[first:])
             level = self._add(
-                self._lower(whole, slot, Affine(origin, node.strides), index) if math.prod(node.shape) else []
+                self._lower(whole, slot, Affine(origin, whole.strides), index) if math.prod(node.shape) else []
             )
         except MustStore:  # too many pieces, so each write follows the one before, as in eager
+            if node.op != "assemble":
+                raise FuseError(
+                    "Cannot fuse a view that cuts across the rows of what it reads. Take it outside."
+                ) from None
             level, regions = -1, node.value
             for arg, (strides, offset) in zip(node.args, regions, strict=True):
                 level = self._add(self._lower(arg, slot, Affine(origin + offset, strides), None), level + 1)
         self._levels[index] = level
-        self._lowering.stored.add(index)
+        self._lowering.store(index)
+        if node.op == "reduce" and index not in self._lowering.completing:
+            self._lowering.local.add(index)
 
     def _home(self, index: int) -> tuple[int, int]:
         node = self._graph.nodes[index]
@@ -251,9 +295,20 @@ class _Planner:
         box, builder, writes, is_part = piece = widened(piece, address_of, self._address)
         loads = sorted(piece.loads(), key=lambda load: self._slot(load.node)[0])
         graph, scalars = builder.extract([write.value for write in writes], loads)
-        rules = list(dict.fromkeys((index, rule.extent, rule.wraps) for load in loads for index, rule in load.gathers))
+        nesting = nesting_of(piece)
+        assert nesting is not None
+        if nesting.row:
+            nodes = (
+                x._replace(value=nesting.total(x.value)) if isinstance(x.value, Reduced) else x for x in graph.nodes
+            )
+            graph = graph._replace(nodes=tuple(nodes))
+        rules = list(
+            dict.fromkeys((index, rule.extent, rule.outside) for load in loads for index, rule in load.gathers)
+        )
         seeds = {node.args[0].node for load in loads if (node := self._graph.nodes[load.node]).op == "random"}
-        rules += [(Load(seed, self._graph.nodes[seed].dtype, Affine(0, (0,) * len(box))), 0, False) for seed in seeds]
+        rules += [
+            (Load(seed, self._graph.nodes[seed].dtype, Affine(0, (0,) * len(box))), 0, Outside.FAILS) for seed in seeds
+        ]
         reads, indexes = ([self._read(load, box) for load in group] for group in (loads, [rule[0] for rule in rules]))
         written = [self._written(write, box) for write in writes]
 
@@ -266,19 +321,30 @@ class _Planner:
         for load, read in zip(loads, reads, strict=True):
             steps: dict[int, int] = collections.Counter()
             for index, rule in load.gathers:
-                steps[rules.index((index, rule.extent, rule.wraps))] += rule.stride
+                steps[rules.index((index, rule.extent, rule.outside))] += rule.stride
             source = self._graph.nodes[load.node].op if read.slot == NO_SLOT else "memory"
             name = f"input {read.slot}" if 0 <= read.slot < len(self._addresses) else "a computed input"
             inputs.append(operand(name, read, source=source, gathers=tuple(steps.items())))
         numbers = {target.slot: k for k, target in enumerate(self._targets)}
         outputs = (operand(f"output {numbers[x.slot]}" if x.slot in numbers else "a temporary", x) for x in written)
         checked = (
-            operand("an index", x, limit=n, wraps=wraps) for x, (_, n, wraps) in zip(indexes, rules, strict=True)
+            operand("an index", x, limit=n, outside=outside) for x, (_, n, outside) in zip(indexes, rules, strict=True)
         )
         places = tuple((slot, view.pointer) for slot, view in itertools.chain(reads, written, indexes))
-        batch = 2 * level + self._writes_an_argument(piece) if is_part else None
+        batch = 2 * level + self._writes_an_argument(piece) if is_part or nesting.row else None
         layout = Layout(box, tuple(inputs), tuple(outputs), tuple(checked))
-        return KernelStep(graph, layout, places, scalars, (*reads, *indexes), tuple(written), batch)
+        stored = {self._homes[index][0]: index for index in self._lowering.stored}
+        causes = tuple(dict.fromkeys(self._cause(stored[x.slot]) for x in written if x.slot in stored))
+        return KernelStep(graph, layout, places, scalars, (*reads, *indexes), tuple(written), batch, nesting, causes)
+
+    def _cause(self, index: int) -> str:
+        node, line = self._graph.nodes[index], self._graph.lines[index]
+        where = f" at {line[0]}:{line[1]}" if line else ""
+        if node.op == "partials":
+            return f"The reduction{where} spans many blocks, so a later kernel combines their {node.shape[0]} shares."
+        if node.op == "reduce":
+            return f"The reduction{where} is stored, since what reads it runs over other axes."
+        return f"The array{where} is stored, since what reads it needs it whole."
 
     def _idle(self) -> KernelStep:
         """A kernel over no elements, so that every call has a plan."""

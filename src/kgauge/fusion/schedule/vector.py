@@ -1,8 +1,6 @@
 """`vector`: loads and stores of up to 16 bytes, straight from and to global memory."""
 
-import itertools
-
-from kgauge.fusion.ir.layout import Access, Layout, Operand
+from kgauge.fusion.ir.layout import Access, Layout
 from kgauge.fusion.schedule.base import Ineligible, KernelShape, Knobs, ceil_div
 from kgauge.runtime.device import DeviceInfo
 
@@ -16,7 +14,8 @@ def plan(layout: Layout, device: DeviceInfo, knobs: Knobs) -> KernelShape:
             raise Ineligible(f"{operand.name} has a stride of {operand.strides[-1]} along the output's fastest axis")
     width = layout.vector_width
     pack_bytes = sum(width * x.dtype.itemsize for x in layout.operands if 0 not in x.strides)
-    aligned, packs_per_sm = _packs_are_aligned(layout), layout.count / width / device.sm_count
+    # Asking in each thread whether its packs are aligned would add 10% to a GELU's instructions.
+    aligned, packs_per_sm = layout.packs_are_aligned(width), layout.count / width / device.sm_count
     # The size only chooses among launches of one kernel, so that a new size needs no compile.
     constants = {"THREADS": knobs.threads or 256, "UNROLL": knobs.tile or (2 if pack_bytes <= _LIGHT_BYTES else 1)}
     threads = knobs.threads or (128 if packs_per_sm <= _FEW_PACKS_PER_SM else 256)  # small blocks spread more evenly
@@ -34,19 +33,3 @@ def _wants_two_packs(packs_per_sm: float, pack_bytes: int, has_rows: bool) -> bo
     fits_one_wave = packs_per_sm <= 2 * _RESIDENT_THREADS  # every load is then in flight from the start
     starting_blocks_is_the_limit = pack_bytes < _LIGHT_BYTES
     return fits_one_wave or starting_blocks_is_the_limit or has_rows  # two packs share some of a row's arithmetic
-
-
-def _packs_are_aligned(layout: Layout) -> bool:
-    """Whether each whole pack is one aligned access. Asking in each thread would add 10% to a GELU's instructions."""
-    width = layout.vector_width
-
-    def is_aligned(k: int, x: Operand) -> bool:
-        if layout.access(k) is Access.UNIFORM:
-            return True
-        if layout.access(k) is Access.REPEATED:
-            return layout.shape[-1] % width == 0
-        steps = (layout.shape[-1], *x.strides[:-1], *(stride for _, stride in x.gathers))
-        rows_fit = x.strides[-1] == 1 and all(n % width == 0 for n in steps)
-        return (layout.is_flat(x) or rows_fit) and x.misalignment % (width * x.dtype.itemsize) == 0
-
-    return all(itertools.starmap(is_aligned, enumerate(layout.operands)))

@@ -102,6 +102,16 @@ KG_PTX void tma_store_2d(const TensorMap* map, const void* shared, int inner, in
 // Waits until this thread's stores have read their shared memory. A block must not end before that.
 KG_PTX void finish_stores() { asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
+// Thread block clusters: sm_90 and newer. Every thread of the cluster arrives and waits, in turn.
+
+KG_PTX void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
+KG_PTX void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+// The same place in the shared memory of the block with this rank, which must have started.
+template <class T> KG_PTX T* in_block(T* shared, unsigned rank) {
+  asm("mapa.u64 %0, %0, %1;" : "+l"(shared) : "r"(rank));
+  return shared;
+}
+
 // Fast approximations. Subnormal inputs and results count as zero.
 
 #define KG_APPROXIMATION(NAME, INSTRUCTION)                \

@@ -70,7 +70,7 @@ class SimFunction(Function):
 class SimPlatform(Platform):
     name, simulated = "sim", True
     device = HOST
-    info = H100
+    info = H100._replace(simulated=True)
 
     def __init__(self) -> None:
         self._functions: dict[str, SimFunction] = {}

@@ -14,6 +14,7 @@ from kgauge.errors import InputError
 from kgauge.fusion.frontends.expressions import Expr, checked_dtype
 from kgauge.fusion.frontends.frontend import Refusal, Spec
 from kgauge.fusion.frontends.miniatures import ask
+from kgauge.fusion.frontends.numpy import reductions
 from kgauge.fusion.frontends.numpy.functions import CUPY_FUNCTIONS, NUMPY_FUNCTIONS, OPERATOR_NAMES
 from kgauge.fusion.frontends.symbols import is_number
 from kgauge.fusion.frontends.traced import UNKNOWN_OPERATION, Traced
@@ -165,11 +166,15 @@ class TracedArray(Traced):
             raise AttributeError(name)
         if name == "imag":
             return apply(name, _imag, self)
+        if name in reductions.METHODS:
+            return functools.partial(reductions.METHODS[name], self)
         if name not in ("clip", "round", "copy"):
             raise Refusal(f"the method {name}", UNKNOWN_OPERATION)
         return functools.partial(apply, name, _method(name), self)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+        if method == "reduce" and ufunc.__name__ in reductions.OF_UFUNCS:
+            return reductions.METHODS[reductions.OF_UFUNCS[ufunc.__name__]](*args, **{"axis": 0} | kwargs)
         if method != "__call__":
             raise Refusal(f"{ufunc.__name__}.{method}", UNKNOWN_OPERATION)
         return apply(ufunc.__name__, ufunc, *args, **kwargs)
@@ -296,6 +301,7 @@ def _flip(m: TracedArray, axis: Any = None) -> Any:
 
 
 _STRUCTURAL: dict[str, Callable[..., Any]] = {
+    **reductions.FUNCTIONS,
     "split": _split,
     "array_split": functools.partial(_split, evenly=False),
     "transpose": lambda x, axes=None: x.transpose(axes),

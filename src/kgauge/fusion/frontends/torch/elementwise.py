@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from kgauge.fusion.frontends.common_functions import clamp, round_to_decimals
-from kgauge.fusion.frontends.expressions import Expr, Fixed, Wide
+from kgauge.fusion.frontends.expressions import Expr, Fixed, Wide, term
 from kgauge.fusion.frontends.symbols import Symbol, derive, is_number
 from kgauge.runtime.arrays.torch import to_torch_dtype
 from kgauge.runtime.device import HOST
@@ -34,11 +34,6 @@ _RENAMED = {
 }
 _USUAL_EXPONENTS = (1, 3, -1, -2, 0.5, -0.5)  # never parameters, which would compile pow in
 _GELU_SLOPE, _GELU_CUBIC = 1.5957691216057308, 0.044715
-
-
-def term(x: Any) -> Expr:
-    """`x`, for Python's arithmetic."""
-    return Expr("full", Wide(x))
 
 
 def where(test: str, a: Any, b: Any, then: Any, otherwise: Any) -> Expr:

@@ -1,5 +1,7 @@
 """The backward pass of a traced function, which is torch's own autograd run over the stand-ins."""
 
+import dataclasses
+import math
 import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,10 +11,11 @@ from kgauge.errors import KgaugeError
 from kgauge.fusion.frontends.frontend import Refusal, Spec
 from kgauge.fusion.frontends.recording import Recording, Result, explained
 from kgauge.fusion.frontends.torch.stand_in import TracedTensor
+from kgauge.fusion.ir.tensors import ELEMENTWISE, Ref, TensorGraph
 
 
 class Backward(NamedTuple):
-    """Its arguments are the forward call's, the seed or None, and then the results' gradients."""
+    """Its arguments are the forward call's, the seed or None, the results' gradients, and then the kept totals."""
 
     recording: Recording
     computed: Sequence[int]  # the arguments whose gradients are the recording's results
@@ -20,20 +23,36 @@ class Backward(NamedTuple):
 
 
 class TracedGradients:
-    """It recomputes what it needs from the arguments, so no intermediate is kept."""
+    """It recomputes what it needs from the arguments. Only totals are kept, which are small and cost a pass to find."""
 
     def __init__(self, trace: Any, outputs: Sequence[Any], varying: Sequence[bool]) -> None:
         self._trace, self._outputs, self.varying = trace, outputs, varying
         self._held = [(storage, storage.node) for storage in trace.storages]
         self._lock, self._found = threading.Lock(), dict[Any, Backward]()
         self.read: list[int] = []  # the arguments that must be saved
+        self.kept: list[Result] = []  # what the forward pass must give beside its results
+        forward = trace.graph.needed_by([trace.read(x._traced) for x in outputs])
         try:
             usual = self.backward([x._traced._spec.dense() for x in outputs])
         except KgaugeError:  # as in eager, only a backward pass that is really run fails
             self.read = list(range(trace.arguments + 1))
         else:
             roots = [result.value for result in usual.recording.results]
-            self.read = sorted(k for k in trace.graph.arguments_read(roots) if k <= trace.arguments)
+            for index in _totals_read(trace.graph, forward, roots):
+                flat = Spec(trace.graph.nodes[index].dtype, (math.prod(trace.graph.nodes[index].shape),), (1,))
+                self.kept.append(Result(Ref(index, *flat[1:]), flat))
+            self.read = sorted(
+                k for k in self.with_kept(usual.recording).graph.arguments_read(roots) if k <= trace.arguments
+            )
+
+    def with_kept(self, backward: Recording) -> Recording:
+        """It reads the kept totals instead of computing them again."""
+        graph, first = backward.graph, self._trace.arguments + 1 + len(self._outputs)
+        inputs = {
+            ref.node: graph.nodes[ref.node]._replace(op="input", args=(), value=position)
+            for position, (ref, _) in enumerate(self.kept, first)
+        }
+        return dataclasses.replace(backward, graph=graph.replaced(inputs)) if inputs else backward
 
     def backward(self, given: Sequence[Spec | None]) -> Backward:
         """For the results' gradients in these layouts. None stands for one that is not there."""
@@ -73,3 +92,15 @@ class TracedGradients:
                 results.append(Result(value, leaf._traced._spec.dense()))
                 computed.append(position)
         return Backward(Recording(trace.graph, trace.scalars, results), computed, passed)
+
+
+def _totals_read(graph: TensorGraph, forward: Sequence[int], roots: Sequence[Ref]) -> list[int]:
+    """The forward pass's reductions that `roots` need; or, as with a norm's scale, what it makes of them alone."""
+    small: set[int] = set()
+    for index in forward:
+        node = graph.nodes[index]
+        sizes = {math.prod(graph.nodes[arg.node].shape) for arg in node.args if arg.node in small}
+        if node.op == "reduce" or (node.op in ELEMENTWISE and math.prod(node.shape) in sizes):
+            small.add(index)
+    cut = graph.replaced({index: graph.nodes[index]._replace(args=()) for index in small})
+    return sorted(small.intersection(cut.needed_by(roots)))

@@ -5,9 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from kgauge.errors import InputError
-from kgauge.fusion.frontends.expressions import Expr, Fixed
+from kgauge.fusion.frontends.expressions import Expr, Fixed, term
 from kgauge.fusion.frontends.frontend import Spec
-from kgauge.fusion.frontends.torch.elementwise import term
 from kgauge.fusion.frontends.torch.structural import aten, new_spec, spec_like
 from kgauge.fusion.frontends.traced import Traced
 from kgauge.fusion.frontends.tracing import Tracer

@@ -11,14 +11,15 @@ from typing import Any
 import torch
 
 from kgauge.errors import InputError
-from kgauge.fusion.frontends.expressions import Expr, Fixed, Wide
+from kgauge.fusion.frontends.expressions import Expr, Fixed, Wide, term
 from kgauge.fusion.frontends.frontend import Refusal, Spec
 from kgauge.fusion.frontends.miniatures import ask
 from kgauge.fusion.frontends.symbols import is_number
-from kgauge.fusion.frontends.torch.elementwise import term, where
+from kgauge.fusion.frontends.torch.elementwise import where
 from kgauge.fusion.frontends.traced import Traced
 from kgauge.fusion.frontends.tracing import Tracer, laid_out_like
 from kgauge.fusion.ir import views
+from kgauge.fusion.ir.layout import Outside
 from kgauge.runtime import dtypes
 from kgauge.runtime.arrays.torch import from_torch_dtype, to_torch_dtype
 
@@ -200,7 +201,7 @@ def _at_zero(x: Any, indexes: Sequence[Any]) -> Any:
     return aten.index(x, [index if index is None else index * 0 for index in indexes])
 
 
-def _index(trace: Tracer, x: Traced, indexes: Sequence[Traced | None], *, wraps: bool = True) -> Traced:
+def _index(trace: Tracer, x: Traced, indexes: Sequence[Traced | None], *, outside: Outside = Outside.WRAPS) -> Traced:
     given = [(axis, _checked_index(index)) for axis, index in enumerate(indexes) if index is not None]
     like, picked = asked(trace, _at_zero, x, indexes), [axis for axis, _ in given]
     inner = views.broadcast_shapes([index._spec.shape for _, index in given])
@@ -210,7 +211,7 @@ def _index(trace: Tracer, x: Traced, indexes: Sequence[Traced | None], *, wraps:
     trailing = (..., *[None] * (len(kept) - at))
     given = [(axis, trace.viewed(index, views.basic_index(index._spec.shape, trailing))) for axis, index in given]
     axes = [*kept[:at], *[None] * len(inner), *kept[at:]]
-    return trace.gather(x, given, axes, laid_out_like(like, like.dtype, shape), wraps=wraps)
+    return trace.gather(x, given, axes, laid_out_like(like, like.dtype, shape), outside)
 
 
 def _as_vector(trace: Tracer, x: Traced) -> Traced:
@@ -220,7 +221,9 @@ def _as_vector(trace: Tracer, x: Traced) -> Traced:
 def _index_select(trace: Tracer, x: Traced, axis: int, index: Traced) -> Traced:
     if len(index._spec.shape) > 1 or (not x._spec.shape and math.prod(index._spec.shape) != 1):
         raise InputError(f"index_select cannot take an index of the shape {index._spec.shape} here.")
-    picked = _index(trace, _as_vector(trace, x), [*[None] * _axis(x, axis), _as_vector(trace, index)], wraps=False)
+    picked = _index(
+        trace, _as_vector(trace, x), [*[None] * _axis(x, axis), _as_vector(trace, index)], outside=Outside.FAILS
+    )
     picked = _copy(trace, picked, memory_format=torch.contiguous_format)
     return picked if x._spec.shape else narrowed(trace, picked, 0, 0)
 
@@ -228,7 +231,7 @@ def _index_select(trace: Tracer, x: Traced, axis: int, index: Traced) -> Traced:
 def _embedding(trace: Tracer, weight: Traced, index: Traced, *_: Any) -> Traced:
     if len(weight._spec.shape) != 2:
         raise InputError(f"An embedding's weight must be a matrix, but has the shape {weight._spec.shape}.")
-    return _copy(trace, _index(trace, weight, [index], wraps=False), memory_format=torch.contiguous_format)
+    return _copy(trace, _index(trace, weight, [index], outside=Outside.FAILS), memory_format=torch.contiguous_format)
 
 
 def _gather(trace: Tracer, x: Traced, axis: int, index: Traced, *, sparse_grad: bool = False) -> Traced:
@@ -240,7 +243,7 @@ def _gather(trace: Tracer, x: Traced, axis: int, index: Traced, *, sparse_grad: 
     if not math.prod(shape):
         return trace.empty(spec)
     picked = trace.gather(
-        source, [(axis, picks)], [None if a == axis else a for a in range(len(shape))], spec, wraps=False
+        source, [(axis, picks)], [None if a == axis else a for a in range(len(shape))], spec, outside=Outside.FAILS
     )
     return picked if index._spec.shape else narrowed(trace, picked, 0, 0)
 

@@ -17,8 +17,11 @@ from kgauge.fusion.frontends.frontend import Refusal, Spec
 from kgauge.fusion.frontends.symbols import NeedsValue
 from kgauge.fusion.frontends.torch.elementwise import ELEMENTWISE
 from kgauge.fusion.frontends.torch.gradients import TracedGradients
+from kgauge.fusion.frontends.torch.losses import LOSSES
+from kgauge.fusion.frontends.torch.norms import NORMS
 from kgauge.fusion.frontends.torch.on_meta import call_torch, take_view
 from kgauge.fusion.frontends.torch.random import RANDOM
+from kgauge.fusion.frontends.torch.reductions import REDUCTIONS
 from kgauge.fusion.frontends.torch.stand_in import TracedTensor
 from kgauge.fusion.frontends.torch.structural import STRUCTURAL, asked, aten
 from kgauge.fusion.frontends.traced import UNKNOWN_OPERATION, Traced
@@ -28,6 +31,7 @@ from kgauge.runtime.arrays.nested import leaves, mapped
 from kgauge.runtime.arrays.torch import from_torch_dtype, torch_device
 from kgauge.runtime.arrays.view import ArrayView
 
+_SHAPED = STRUCTURAL | REDUCTIONS | NORMS | LOSSES
 _MAX_LITERAL = 64  # elements of a tensor that the function makes from a list
 _DECOMPOSED = {"rot90", "diagonal_backward", "diag_embed", "pixel_shuffle", "pixel_unshuffle", "channel_shuffle"}
 _LAZY_VIEWS = {"_neg_view", "_conj", "view_as_real", "view_as_complex"}  # they change values, which strides cannot say
@@ -160,7 +164,7 @@ class TensorTracer(Tracer):
             return self._otherwise(op, about, given, (args, kwargs), device)
         if in_place:
             return self._store(tensors[0], found, is_view)
-        results = mapped(found, lambda x: TracedTensor(x, device))
+        results = mapped(found, lambda x: x and TracedTensor(x, device))
         makers = [x._maker() for x in tensors]
         if isinstance(results, TracedTensor) and all(makers) and name not in RANDOM:
             frozen = mapped(given, lambda x: x._maker() if isinstance(x, TracedTensor) else x)
@@ -218,7 +222,7 @@ class TensorTracer(Tracer):
             return draw(self, *args, **kwargs)
         if in_place and name in ELEMENTWISE:
             asked(self, op, *args, **kwargs)  # torch's own rules for the target's dtype
-        found = STRUCTURAL[name](self, *args, **kwargs) if name in STRUCTURAL else NotImplemented
+        found = _SHAPED[name](self, *args, **kwargs) if name in _SHAPED else NotImplemented
         if found is NotImplemented and name in ELEMENTWISE:
             spec = self.result_of(getattr(aten, name) if in_place else op, args, kwargs)
             return self.compute(ELEMENTWISE[name](*args, **kwargs), spec)

@@ -1,6 +1,6 @@
 // How a fused kernel finds, loads and stores its operands. Generated code defines these before including this:
 //   Index, RANK, VECTOR, INPUTS, OUTPUTS, INDEXES, KG_MAPS, Scalars, Tiling, compute(),
-//   and for operand k: itemsize(k), access_of(k), source_of(k), indexes_of(k) and wraps(k).
+//   and for operand k: itemsize(k), access_of(k), source_of(k), indexes_of(k) and outside_of(k).
 // Inputs come first, then outputs, then indexes. Every loop over operands is unrolled, so k is a constant wherever it
 // is used. A kernel of several parts includes this once in each part's namespace.
 
@@ -65,7 +65,8 @@ KG_INLINE Index offset_of(const Params& p, int k, Index i, int axes = RANK) {
     const u64 bits = load_element(which, address(p, which, strided_offset(p, which, i, RANK)));
     const Index limit = p.gathers[j * (1 + INPUTS)];
     long long index = (long long)(bits << unused_bits) >> unused_bits;
-    if (wraps(which) && index < 0) index += limit;
+    if (outside_of(which) == WRAPS && index < 0) index += limit;
+    if (outside_of(which) == CLAMPS) index = max(min(index, limit - 1ll), 0ll);
     const bool index_is_in_range = (u64)index < (u64)limit;
     assert(index_is_in_range);
     offset += (Index)index * p.gathers[j * (1 + INPUTS) + 1 + k];

@@ -98,6 +98,10 @@ template <class To, class From, class T> KG_INLINE auto reinterpret(T value) -> 
   return To::get(pack, 0);
 }
 
+// A total travels between threads as plain bits, whatever its type.
+template <class Word, class T> KG_INLINE Word to_word(T value) { return reinterpret<Plain<Word>, Plain<T>>(value); }
+template <class T, class Word> KG_INLINE T from_word(Word word) { return reinterpret<Plain<T>, Plain<Word>>(word); }
+
 // Philox4x32-10, of Salmon, Moraes, Dror and Shaw: 128 random bits for each key and counter.
 KG_INLINE Pack philox(u64 key, u64 counter) {
   Pack x = {{(unsigned)counter, (unsigned)(counter >> 32)}};

@@ -34,6 +34,13 @@ template <class T> KG_INLINE T gcd(T a, T b) {
   return x;
 }
 
+// One that is out of range ends the kernel, as it does in torch.
+template <class T> KG_INLINE T checked_index(T index, T limit) {
+  const bool index_is_in_range = index >= 0 && index < limit;
+  assert(index_is_in_range);
+  return index;
+}
+
 // Floats. T is float or double.
 
 KG_INLINE double nan_max(double a, double b) { return a != a || b != b ? a + b : fmax(a, b); }
@@ -92,6 +99,10 @@ template <class T> KG_INLINE T gelu_tanh(T x) {
 // so these work 2^24 higher and scale back at the end.
 
 constexpr float SHIFT = 24, UNSHIFT = 0x1p-24f, LOG2_E = 1.4426950409f;
+
+// For x ≤ 0 beside a term of exp(0). Its relative error grows with −x, but more slowly than the result shrinks.
+KG_INLINE float softmax_exp(float x) { return approx_exp2(x * LOG2_E); }
+KG_INLINE double softmax_exp(double x) { return exp(x); }
 
 // 1 / (1 + 2^(x × slope))
 KG_INLINE float fast_logistic(float x, float slope) {

@@ -5,8 +5,10 @@
 using kg::Pack;
 using kg::u64;
 
-// The same names as kgauge.fusion.ir.layout.Access, which says what they mean.
+// The same names as in kgauge.fusion.ir.layout, which says what they mean.
 enum Access { FLAT, SHIFTED, ROWS, REPEATED, UNIFORM, SCATTERED };
+enum Outside { FAILS, WRAPS, CLAMPS };
+enum Level { ELEMENT, GROUP, ROW, PARTIAL };  // as in kgauge.fusion.ir.reductions
 enum Source { MEMORY, IOTA, RANDOM };
 
 // Division by a number that is fixed for the launch, as a multiplication. The dividend must not be negative.

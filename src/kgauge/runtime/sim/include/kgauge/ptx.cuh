@@ -38,6 +38,11 @@ inline void tma_store_2d(const TensorMap* map, const void* shared, int inner, in
 }
 inline void finish_stores() { kg_sim_finish_stores(); }
 
+// Blocks run one after another, so a cluster has only one.
+inline void cluster_arrive() {}
+inline void cluster_wait() { __syncthreads(); }
+template <class T> inline T* in_block(T* shared, unsigned) { return shared; }
+
 inline float flush_subnormal(float x) { return fabsf(x) < 0x1p-126f ? copysignf(0, x) : x; }
 inline float approx_exp2(float x) { return flush_subnormal(exp2f(x)); }
 inline float approx_reciprocal(float x) { return flush_subnormal(1 / flush_subnormal(x)); }

@@ -1,0 +1,186 @@
+// A team of MEMBERS threads takes an item: one row, or with ACROSS one pack of columns. A member holds PACKS of the
+// item's packs at a time. Unless the kernel LOOPS, that is all of them, and every stage works on the same registers.
+//   CLUSTER, SPLIT  several blocks share an item. A cluster completes its totals; split blocks each write their share.
+//   OVER_ROWS       a block takes one row after another, and keeps partial totals for its columns.
+#define FOR_PACKS(u) KG_UNROLL for (int u = 0; u < PACKS; ++u)
+
+// Elements i to i + lanes. With no lanes, i is still safe to read, which spares loads a test.
+struct Spot { Index i; int lanes; };
+
+KG_INLINE Spot spot_of(const Params& p, Index item, Index position) {
+  const Index length = p.tiling.length, count = p.tiling.count;
+  if (ACROSS) {
+    const bool inside = item * VECTOR < count;
+    const Index column = inside ? item * VECTOR : 0;
+    const int lanes = RAGGED ? lanes_within(count - column) : VECTOR;
+    return {min(position, length - 1) * count + column, inside && position < length ? lanes : 0};
+  }
+  const Index row = min(item, count - 1) * length;
+  const bool inside = item < count && position < p.tiling.positions;
+  Index start = min(position, p.tiling.positions - 1) * VECTOR;
+  if (!RAGGED) return {row + start, inside ? VECTOR : 0};
+  if (PEELED >= 0) start -= misalignment(PEELED, address(p, PEELED, offset_of(p, PEELED, row))) / itemsize(PEELED);
+  const Index end = min(start + VECTOR, length);
+  start = max(start, (Index)0);
+  return start < end ? Spot{row + start, inside ? (int)(end - start) : 0} : Spot{row, 0};
+}
+
+KG_INLINE bool is_whole(int k) { return !RAGGED || access_of(k) == UNIFORM; }
+
+// Of each input that is `wanted`.
+template <int COUNT, class Wanted>
+KG_INLINE void load(const Params& p, const Spot (&spots)[COUNT], Pack (&packs)[COUNT][OPERANDS], Wanted wanted) {
+  Fetched fetched[COUNT][OPERANDS];
+  KG_UNROLL for (int u = 0; u < COUNT; ++u) FOR_INPUTS(k) if (wanted(k)) {
+    if (is_whole(k)) packs[u][k] = read_pack(p, k, address(p, k, offset_of(p, k, spots[u].i)));
+    else fetched[u][k] = spots[u].lanes ? fetch(p, k, spots[u].i, spots[u].lanes) : Fetched{};
+  }
+  KG_UNROLL for (int u = 0; u < COUNT; ++u) FOR_INPUTS(k) if (wanted(k)) {
+    if (!is_whole(k)) packs[u][k] = fetched[u][k].join(k);
+    KG_ARRIVED(packs[u][k]);
+  }
+}
+
+KG_INLINE void write(const Params& p, int k, const Spot& spot, const Pack& pack) {
+  if (!spot.lanes) return;
+  if (!is_whole(k)) return store(p, k, spot.i, spot.lanes, pack);
+  store_aligned(address(p, k, offset_of(p, k, spot.i)), access_of(k) == UNIFORM ? itemsize(k) : pack_bytes(k), pack);
+}
+
+// A block's share of the totals at a spot.
+template <int LANES> KG_INLINE void write_share(const Params& p, int k, const Spot& spot, Index before, const Word (&words)[LANES]) {
+  KG_UNROLL for (int lane = 0; lane < LANES; ++lane) if (lane < spot.lanes) {
+    const u64 word = words[lane];
+    store_aligned(address(p, k, before + offset_of(p, k, spot.i + lane)), itemsize(k), {{(unsigned)word, (unsigned)(word >> 32)}});
+  }
+}
+
+// What a thread holds of one item.
+struct Held {
+  Spot head[1], spots[PACKS];
+  Pack of_row[1][OPERANDS], packs[PACKS][OPERANDS];
+
+  // Weights are in the cache, and would only take up registers until their stage.
+  static KG_INLINE constexpr bool is_early(int k) { return !LOOPS && (LOADS_AT_ONCE || is_streamed(k)); }
+
+  KG_INLINE void place(const Params& p, Index item, Index position) { FOR_PACKS(u) spots[u] = spot_of(p, item, position + u * MEMBERS); }
+  KG_INLINE void begin(const Params& p, Index item, Index position) {
+    KG_PHASE("load");
+    head[0] = spot_of(p, item, 0);
+    place(p, item, position);
+    load(p, spots, packs, [](int k) { return level_of(k) != ROW && is_early(k); });
+    load(p, head, of_row, [](int k) { return level_of(k) == ROW; });
+  }
+};
+
+struct Member {
+  Index item, share, position;
+  int member, turn;
+  Totals totals;
+  Terms columns[OVER_ROWS ? PACKS : 1];
+
+  static KG_INLINE constexpr bool is_due(int j, int stage) {
+    return stage_of_total(j) == stage && level_of_total(j) != GROUP && !(OVER_ROWS && level_of_total(j) == PARTIAL);
+  }
+  static KG_INLINE constexpr bool has_work(int stage) {
+    bool found = stage < LAST;
+    for (int k = INPUTS; k < OPERANDS; ++k) found |= level_of(k) != ROW;
+    return found;
+  }
+
+  template <int STAGE> KG_INLINE void step(const Params& p, Held& held) {
+    {
+      KG_PHASE("load");
+      load(p, held.spots, held.packs, [](int k) {
+        const bool again = !LOOPS && stages_reading(k) & ((1u << STAGE) - 1);
+        return level_of(k) != ROW && !Held::is_early(k) && stages_reading(k) >> STAGE & 1 && !again;
+      });
+    }
+    FOR_PACKS(u) {
+      const Spot& spot = held.spots[u];
+      {
+        KG_PHASE("compute");
+        Terms terms;
+        FOR_INPUTS(k) if (level_of(k) == ROW) held.packs[u][k] = held.of_row[0][k];
+        compute<STAGE>(held.packs[u], p.scalars, totals, terms);
+        FOR_TOTALS(j) if (spot.lanes && stage_of_total(j) == STAGE && level_of_total(j) != GROUP) {
+          if (!is_due(j, STAGE)) FOR_LANES(lane) columns[u * OVER_ROWS][j][lane] = combine(j, columns[u * OVER_ROWS][j][lane], terms[j][lane]);
+          else if (ACROSS) FOR_LANES(lane) totals[j][lane * ACROSS] = combine(j, totals[j][lane * ACROSS], terms[j][lane]);
+          else totals[j][0] = combine(j, totals[j][0], total_of_pack(j, terms[j], RAGGED ? spot.lanes : VECTOR));
+        }
+      }
+      if constexpr (STAGE == LAST) {
+        KG_PHASE("store");
+        FOR_OUTPUTS(k) if (level_of(k) == ELEMENT || (level_of(k) == GROUP && member % GROUP_LANES == 0)) write(p, k, spot, held.packs[u][k]);
+      }
+    }
+  }
+
+  template <int STAGE> KG_INLINE void run_from(const Params& p, Held& held) {
+    const auto due = [](int j) { return is_due(j, STAGE); };
+    FOR_TOTALS(j) if (due(j)) FOR_LANES(lane) totals[j][lane * ACROSS] = identity(j);
+    if constexpr (has_work(STAGE) && !LOOPS) step<STAGE>(p, held);
+    if constexpr (has_work(STAGE) && LOOPS) {
+      const Index stride = (SPLIT ? p.tiling.parts : CLUSTER) * MEMBERS * PACKS;
+      _Pragma("unroll 1") for (Index first = position - member; first < p.tiling.positions; first += stride) {
+        held.place(p, item, first + member);
+        step<STAGE>(p, held);
+      }
+    }
+    if constexpr (STAGE < LAST || SPLIT) {
+      KG_PHASE("reduce");
+      if constexpr (CLUSTER > 1 && STAGE == 0) kg::cluster_wait();  // the other blocks have started
+      if constexpr (ACROSS) { FOR_TOTALS(j) if (due(j)) total_of_columns<BESIDE>(j, totals[j]); }
+      else total_of_neighbours(totals, due, share, turn);
+    }
+    if constexpr (STAGE < LAST) return run_from<STAGE + 1>(p, held);
+    KG_PHASE("store");
+    Terms unused;
+    compute<LAST + 1>(held.of_row[0], p.scalars, totals, unused);
+    FOR_OUTPUTS(k) if (member == 0) {
+      if (level_of(k) == ROW && share == 0) write(p, k, held.head[0], held.of_row[0][k]);
+      if (level_of(k) == PARTIAL && SPLIT) write_share(p, k, held.head[0], share * p.tiling.count, totals[total_written(k)]);
+    }
+  }
+};
+
+#ifdef KERNEL
+extern "C" __global__ void __launch_bounds__(THREADS, OVER_ROWS && THREADS <= 256 ? 2 : 1) KERNEL(const __grid_constant__ Params p) {
+  const unsigned block = blockIdx.x;
+#else
+KG_INLINE void run(const Params& p, unsigned block) {  // for a kernel that has other work in its other blocks
+#endif
+  Member me;
+  const int beside = ACROSS ? threadIdx.x % BESIDE : threadIdx.x / MEMBERS;
+  me.member = ACROSS ? threadIdx.x / BESIDE : threadIdx.x % MEMBERS;
+  me.share = SPLIT ? p.tiling.tiles.quotient(block) : block % CLUSTER;
+  me.item = (SPLIT ? block - me.share * p.tiling.tiles.value : (Index)(block / CLUSTER)) * BESIDE + beside;
+  me.position = me.share * (MEMBERS * PACKS) + me.member;
+  me.turn = 0;
+  if constexpr (CLUSTER > 1) kg::cluster_arrive();
+  follow_previous_kernel();
+  KG_FUSED_KERNEL();
+
+  Held held;
+  if constexpr (!OVER_ROWS) {
+    held.begin(p, me.item, me.position);
+    me.run_from<0>(p, held);
+  } else {
+    FOR_PACKS(u) FOR_TOTALS(j) FOR_LANES(lane) me.columns[u * OVER_ROWS][j][lane] = identity(j);
+    const Index stride = p.tiling.parts * BESIDE;
+    Held next;
+    if (PREFETCH) next.begin(p, me.item, me.position);
+    _Pragma("unroll 1") for (; me.item - beside < p.tiling.count; me.item += stride, me.turn ^= 1) {
+      if (PREFETCH) held = next;
+      (PREFETCH ? next : held).begin(p, me.item + PREFETCH * stride, me.position);
+      me.run_from<0>(p, held);
+    }
+    KG_PHASE("reduce");
+    held.place(p, 0, me.position);
+    FOR_OUTPUTS(k) if (level_of(k) == PARTIAL) FOR_PACKS(u) {
+      auto& words = me.columns[u * OVER_ROWS][total_written(k)];
+      total_of_columns<MEMBERS>(total_written(k), words);
+      if (beside == 0) write_share(p, k, held.spots[u], block * p.tiling.length, words);
+    }
+  }
+}

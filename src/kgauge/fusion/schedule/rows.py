@@ -1,0 +1,185 @@
+"""`rows` and `columns`: the kernels that reduce. A team of threads shares the elements that go into one total.
+
+In `rows` those are neighbours in memory, so a pack's lanes go into the same total. In `columns` each lane has its own.
+"""
+
+import math
+from typing import NamedTuple
+
+from kgauge.fusion.ir.graph import Graph
+from kgauge.fusion.ir.layout import PACK_BYTES, Access, Layout, Operand, regrouped
+from kgauge.fusion.ir.reductions import Level, Total
+from kgauge.fusion.schedule.base import Divisor, KernelShape, Knobs, ceil_div
+from kgauge.fusion.schedule.nesting import Nesting
+from kgauge.runtime.device import DeviceInfo
+
+THREADS = 256
+_WARP, _MAX_THREADS, _MAX_CLUSTER = 32, 1024, 8
+_LINE_BYTES = 128
+_BYTES_IN_FLIGHT = 64  # for each thread, when there are many rows
+_BYTES_HELD = 128  # the most that a thread keeps of its row; half of that in a block of 1,024
+
+
+class _Work(NamedTuple):
+    items: int  # rows, or packs of columns
+    positions: int  # the packs of each
+    pack_bytes: int  # that a position streams in
+    smallest_team: int
+
+
+class _Team(NamedTuple):
+    members: int  # in each block
+    packs: int  # that each holds at a time
+    reason: str
+    cluster: int = 1
+    loops: bool = False
+
+
+def plan(graph: Graph, layout: Layout, nesting: Nesting, device: DeviceInfo, knobs: Knobs) -> tuple[KernelShape, str]:
+    """The kernel's shape, and the reason for it."""
+    kept = set(range(len(layout.shape))) - nesting.row
+    length, count = (math.prod(layout.shape[axis] for axis in axes) for axes in (nesting.row, kept))
+    levels = _levels(graph, layout, nesting)
+    elements = [k for k, x in enumerate(layout.operands) if levels[k] is Level.ELEMENT and x.source == "memory"]
+    streamed = [
+        k for k in elements if k < len(layout.inputs) and (not kept or layout.moves_along(layout.inputs[k]) & kept)
+    ]
+    lead = max(elements, key=lambda k: _bytes_of(layout, layout.operands[k]), default=0)
+    steps = {axis: abs(stride) for axis, stride in enumerate(layout.operands[lead].strides) if stride}
+    across = nesting.group is None and not nesting.over_rows and min(steps, key=steps.__getitem__, default=-1) in kept
+    group = [] if nesting.group is None else [nesting.group]
+    group_size = math.prod(layout.shape[axis] for axis in group)
+
+    singles = (Level.PARTIAL,) if across else (Level.PARTIAL, Level.ROW, Level.GROUP)
+    operands = tuple(x._replace(single=level in singles) for x, level in zip(layout.operands, levels, strict=True))
+    layout = layout._replace(inputs=operands[: len(layout.inputs)], outputs=operands[len(layout.inputs) :])
+    classes = (nesting.row, kept) if across else (kept, nesting.row - {*group}, group)
+    layout = regrouped(layout, *classes, leading=operands[lead])
+    width, ragged = _width(layout, group_size)
+    # The first pack of a row is cut short, so that the others are aligned.
+    peels = ragged and bool(elements) and not (across or group or nesting.over_rows) and layout.shape[-1] == length
+
+    pack_bytes = max(4, sum(width * layout.inputs[k].dtype.itemsize for k in streamed))
+    lanes_of_group, line = ceil_div(group_size, width), _LINE_BYTES // (width * operands[lead].dtype.itemsize)
+    if across:
+        work = _Work(ceil_div(count, width), length, pack_bytes, 1)
+        team = _for_columns(work, line, nesting.parts, device, knobs)
+    else:
+        positions = ceil_div(length + peels * (width - 1), width)
+        work = _Work(count, positions, pack_bytes, max(lanes_of_group, min(_power_of_two(positions), line, _WARP)))
+        team = (_over_rows if nesting.over_rows else _split if nesting.parts else _for_rows)(work, device, knobs)
+    threads = max(THREADS, team.members)
+    tiles = ceil_div(work.items, threads // team.members)
+    constants = {
+        **{"THREADS": threads, "MEMBERS": team.members, "PACKS": team.packs, "CLUSTER": team.cluster},
+        **{"GROUP_LANES": lanes_of_group, "ACROSS": across, "LOOPS": team.loops, "RAGGED": ragged},
+        "SPLIT": bool(nesting.parts) and not nesting.over_rows,
+        "OVER_ROWS": nesting.over_rows,
+        "PREFETCH": nesting.over_rows and team.packs * pack_bytes <= _BYTES_IN_FLIGHT,
+        "LOADS_AT_ONCE": team.packs == 1 and not nesting.over_rows,
+        "PEELED": lead if peels else -1,
+    }
+    shape = KernelShape(
+        "columns" if across else "rows",
+        "reduce.cu",
+        layout,
+        width,
+        block=(threads, 1, 1),
+        blocks=nesting.parts if nesting.over_rows else tiles * (nesting.parts or team.cluster),
+        constants={name: int(value) for name, value in constants.items()},
+        tiling={
+            "length": length,
+            "count": count,
+            "positions": work.positions,
+            "parts": nesting.parts,
+            "tiles": Divisor(tiles),
+        },
+        levels=levels,
+        streamed=tuple(streamed),
+    )
+    return shape, team.reason
+
+
+def _levels(graph: Graph, layout: Layout, nesting: Nesting) -> tuple[Level, ...]:
+    def level(operand: Operand, value: object = None) -> Level:
+        moves = layout.moves_along(operand)
+        if isinstance(value, Total) and value.level is Level.PARTIAL:
+            return Level.PARTIAL
+        if not moves & nesting.row:
+            return Level.ROW
+        return Level.ELEMENT if nesting.group is None or nesting.group in moves else Level.GROUP
+
+    written = (graph.nodes[node].value for node in graph.outputs)
+    return (*map(level, layout.inputs), *map(level, layout.outputs, written))
+
+
+def _bytes_of(layout: Layout, operand: Operand) -> int:
+    return operand.dtype.itemsize * math.prod(layout.shape[axis] for axis in layout.moves_along(operand))
+
+
+def _width(layout: Layout, group: int) -> tuple[int, bool]:
+    """The elements of a pack, and whether packs may be short or misaligned, which costs a test for each."""
+    widest, run = min(layout.vector_width, group if group > 1 else PACK_BYTES), layout.shape[-1]
+    aligned = widest
+    while run % aligned or not layout.packs_are_aligned(aligned):
+        aligned //= 2
+    scattered = any(layout.access(k) is Access.SCATTERED for k in range(len(layout.operands)))
+    if aligned * _WARP >= group and (2 * aligned >= widest or scattered or run < 16 * widest):
+        return aligned, False
+    return widest, True
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
+def _busy_packs(work: _Work) -> int:
+    return min(ceil_div(_BYTES_IN_FLIGHT, work.pack_bytes), 8)
+
+
+def _for_rows(work: _Work, device: DeviceInfo, knobs: Knobs) -> _Team:
+    # While the card has threads to spare, the shortest chain of instructions wins.
+    per_sm = work.items * work.positions / device.sm_count
+    wanted = knobs.tile or min(_busy_packs(work), 1 if per_sm <= 1024 else 2 if per_sm <= 8192 else 8)
+    threads = max(_power_of_two(ceil_div(work.positions, wanted)), work.smallest_team)
+    few = work.items <= device.sm_count
+    if threads <= (knobs.threads or (_MAX_THREADS if few else 512)):
+        return _Team(threads, ceil_div(work.positions, threads), "Each row is held in registers, and read once.")
+    most = _MAX_CLUSTER if device.has_clusters else 1
+    members = knobs.threads or min(
+        max(THREADS, threads // most if few or most == 1 else 0), _MAX_THREADS if few else 512
+    )
+    cluster = min(threads // members, most)
+    for size in (size for size in (256, 512, 1024) if size >= members):
+        packs = ceil_div(work.positions, size * cluster)
+        if packs <= 16 and packs * work.pack_bytes <= _BYTES_HELD // (2 if size == _MAX_THREADS else 1):
+            held = f"the registers of a cluster of {cluster} blocks" if cluster > 1 else "registers"
+            return _Team(size, packs, f"Each row is held in {held}, and read once.", cluster)
+    reason = "A row is too long for registers, so it is read again for each reduction that waits for another."
+    if device.simulated:
+        reason += " On the GPU a cluster may hold it, which sim cannot emulate."
+    return _Team(max(members, 512), _busy_packs(work), reason, cluster, loops=True)
+
+
+def _split(work: _Work, device: DeviceInfo, knobs: Knobs) -> _Team:
+    reason = "The rows are few and long, so many blocks share each."
+    return _Team(knobs.threads or THREADS, knobs.tile or _busy_packs(work), reason, loops=True)
+
+
+def _over_rows(work: _Work, device: DeviceInfo, knobs: Knobs) -> _Team:
+    wanted = knobs.tile or min(_busy_packs(work), 16 // work.pack_bytes + 2)
+    members = min(max(_power_of_two(ceil_div(work.positions, wanted)), work.smallest_team), knobs.threads or 512)
+    reason = "Each block holds one row after another in registers, and sums over its rows as it goes."
+    return _Team(members, ceil_div(work.positions, members), reason)
+
+
+def _for_columns(work: _Work, line: int, parts: int, device: DeviceInfo, knobs: Knobs) -> _Team:
+    packs = knobs.tile or _busy_packs(work)
+    enough = _power_of_two(ceil_div(work.positions, packs * (parts or 1)))
+    beside = min(_power_of_two(work.items), max(_WARP, THREADS // enough))
+    while not parts and beside > line and THREADS // beside < enough and work.items < beside * 4 * device.sm_count:
+        beside //= 2
+    members = THREADS // beside
+    loops = bool(parts) or work.positions > members * packs
+    reason = "The reduced axes are not the fastest in memory, so each lane keeps a total of its own."
+    return _Team(members, packs if loops else ceil_div(work.positions, members), reason, loops=loops)

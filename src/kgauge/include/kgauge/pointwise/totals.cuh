@@ -1,0 +1,72 @@
+// How the threads of a kernel that reduces combine their totals. The order is fixed, so results repeat exactly.
+// Generated code defines these before including this:
+//   Word, TOTALS, THREADS, MEMBERS, CLUSTER, VECTOR, GROUP_LANES, ACROSS, and for total j: identity(j) and combine(j, a, b).
+
+constexpr int BESIDE = THREADS / MEMBERS;  // the teams of a block
+typedef Word Totals[TOTALS][ACROSS ? VECTOR : 1];
+typedef Word Terms[TOTALS][VECTOR];
+
+#define FOR_TOTALS(j) KG_UNROLL for (int j = 0; j < TOTALS; ++j)
+
+// The first `lanes` terms of a pack, in pairs.
+KG_INLINE Word total_of_pack(int j, const Word (&terms)[VECTOR], int lanes) {
+  Word rest[VECTOR];
+  KG_UNROLL for (int lane = 0; lane < VECTOR; ++lane) rest[lane] = lane < lanes ? terms[lane] : identity(j);
+  KG_UNROLL for (int half = VECTOR / 2; half; half /= 2)
+    KG_UNROLL for (int lane = 0; lane < half; ++lane) rest[lane] = combine(j, rest[lane], rest[lane + half]);
+  return rest[0];
+}
+
+// Over the threads of a warp that lie multiples of `step` apart within a run of `span`. Each of them gets the total.
+KG_INLINE Word total_in_warp(int j, Word word, int step, int span) {
+  KG_UNROLL for (int apart = step; apart < span && apart < 32; apart *= 2)
+    word = combine(j, word, __shfl_xor_sync(~0u, word, apart));
+  return word;
+}
+
+KG_INLINE Word total_of_group(int j, const Word (&terms)[VECTOR]) {
+  return total_in_warp(j, total_of_pack(j, terms, VECTOR), 1, GROUP_LANES);
+}
+
+// Over teams of neighbouring threads, for each total that is `due`. A team may span the blocks of a cluster.
+// Calls that follow each other without another barrier between them must differ in `turn`.
+template <class Due> KG_INLINE void total_of_neighbours(Totals& totals, Due due, unsigned rank, int turn) {
+  constexpr int WARPS = (MEMBERS + 31) / 32, SHARES = WARPS * CLUSTER;
+  FOR_TOTALS(j) if (due(j)) totals[j][0] = total_in_warp(j, totals[j][0], 1, MEMBERS);
+  if constexpr (SHARES > 1) {
+    __shared__ Word shares[OVER_ROWS ? 2 : 1][TOTALS][BESIDE * SHARES];
+    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+    if constexpr (CLUSTER > 1) {
+      FOR_TOTALS(j) if (due(j) && lane < CLUSTER) *kg::in_block(&shares[0][j][rank * WARPS + warp], lane) = totals[j][0];
+      kg::cluster_arrive();
+      kg::cluster_wait();
+    } else {
+      FOR_TOTALS(j) if (due(j) && lane == 0) shares[turn][j][warp] = totals[j][0];
+      __syncthreads();
+    }
+    FOR_TOTALS(j) if (due(j)) {
+      const Word* team = &shares[turn][j][warp / WARPS * SHARES];
+      constexpr int READERS = SHARES <= 8 ? 1 : SHARES < 32 ? SHARES : 32;  // a few are quicker to read than to shuffle
+      Word word = team[lane % READERS];
+      KG_UNROLL for (int at = READERS; at < SHARES; at += READERS) word = combine(j, word, team[at + lane % READERS]);
+      totals[j][0] = total_in_warp(j, word, 1, READERS);
+    }
+  }
+}
+
+// Lane by lane, over the threads of the block that lie multiples of STEP apart.
+template <int STEP, int LANES> KG_INLINE void total_of_columns(int j, Word (&words)[LANES]) {
+  KG_UNROLL for (int lane = 0; lane < LANES; ++lane) words[lane] = total_in_warp(j, words[lane], STEP, 32);
+  constexpr int APART = STEP < 32 ? 32 : STEP;
+  if constexpr (APART < THREADS) {
+    __shared__ Word shares[LANES][THREADS];
+    __syncthreads();
+    KG_UNROLL for (int lane = 0; lane < LANES; ++lane) shares[lane][threadIdx.x] = words[lane];
+    __syncthreads();
+    KG_UNROLL for (int lane = 0; lane < LANES; ++lane) {
+      const Word* column = &shares[lane][threadIdx.x % APART];
+      words[lane] = column[0];
+      KG_UNROLL for (int at = APART; at < THREADS; at += APART) words[lane] = combine(j, words[lane], column[at]);
+    }
+  }
+}
