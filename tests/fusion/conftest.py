@@ -5,10 +5,13 @@ import math
 import pytest
 
 from kgauge.fusion.ir import overlap
+from kgauge.fusion.ir.graph import is_narrow
 from kgauge.fusion.ir.operators import OPERATORS
+from kgauge.fusion.ir.reductions import COMBINERS
 from kgauge.fusion.ir.tensors import ELEMENTWISE, span
 from kgauge.fusion.launch import binding
 from kgauge.fusion.schedule.steps import NO_SLOT, CallStep, make_steps
+from kgauge.runtime import observer
 
 
 def verify_graph(graph, roots):
@@ -26,6 +29,10 @@ def verify_graph(graph, roots):
             assert {ref.shape for ref in node.args} == {node.shape}, node
             assert len(node.args) == (OPERATORS[node.op].arity if node.op in OPERATORS else 1), node
             assert len(span(node.shape, node.strides)) == math.prod(node.shape), node
+        if node.op == "reduce":
+            (terms,) = node.args
+            assert terms.shape[: len(node.shape)] == node.shape and graph.dtype(terms) == node.dtype, node
+            assert node.value in COMBINERS and not is_narrow(node.dtype), node
         if node.op == "assemble":
             assert len(node.value) == len(node.args), node
             assert {graph.dtype(ref) for ref in node.args} <= {node.dtype}, node
@@ -55,3 +62,16 @@ def verified(monkeypatch):
         return made
 
     monkeypatch.setattr(binding, "make_steps", checked)
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The names of the fused kernels that are launched."""
+
+    class Names(list):
+        def launch(self, launch):
+            self.append(launch.program.name)
+            launch.run()
+
+    monkeypatch.setattr(observer, "current", Names())
+    return observer.current

@@ -33,4 +33,27 @@ for options, first, second, view in CASES:
         host, arrays = view(*host), view(*arrays)
     result = kg.fuse(lambda a, b: a * 3 + b, **options)(*arrays)
     assert result.tolist() == (host[0] * 3 + host[1]).tolist(), options
+
+
+def centred(x, axis):
+    return x - (x - x.max(axis, keepdims=True)).min(axis, keepdims=True)
+
+
+def in_groups(x, axis):
+    return centred(x, axis).reshape(len(x), -1, 32).max(-1)
+
+
+def with_column_sums(x, axis):
+    return np.concatenate([(y := centred(x, axis)).reshape(-1), y.max(0)])
+
+
+REDUCTIONS = [
+    *((centred, shape, 1) for shape in ((33, 8), (3, 768), (3, 1001), (2, 20_001), (1, 300_000))),
+    *((centred, shape, 0) for shape in ((33, 301), (1100, 72))),
+    (in_groups, (3, 640), 1),
+    (with_column_sums, (21, 520), 1),
+]
+for function, shape, axis in REDUCTIONS:
+    x = np.random.default_rng(0).integers(-99, 99, shape, np.int16)
+    assert kg.fuse(function)(xp.asarray(x), axis).tolist() == function(x, axis).tolist(), shape
 print("all right")

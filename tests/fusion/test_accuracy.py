@@ -1,5 +1,7 @@
 """The errors that the operator table states, against SciPy and NumPy in higher precision."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +9,10 @@ import torch.nn.functional as F
 from scipy import special
 
 import kgauge as kg
+from kgauge.fusion.frontends.frontend import Spec
+from kgauge.fusion.frontends.recording import Result
 from kgauge.fusion.ir.operators import OPERATORS
+from kgauge.fusion.ir.tensors import Ref
 from kgauge.runtime.arrays.host_copy import to_numpy
 
 from special_values import dtype_of, mismatches, to_library
@@ -134,5 +139,24 @@ def test_the_normal_distribution_is_within_the_stated_error(library):
     assert not len(mismatches(got, special.ndtr(values.astype(np.float64)), **stated_error("normal_cdf")))
 
 
+def test_the_exponential_of_a_softmax_is_within_the_stated_error(device):
+    x = torch.stack((torch.zeros(4096), -torch.logspace(-8, 2, 4096)), 1).to(device)
+    fused = kg.fuse(lambda x: x.logsumexp(1))
+    recording, frontend = (binding := fused._bind((x,), None, 0)[0]).recording, binding.frontend
+    (index,) = (k for k, node in enumerate(recording.graph.nodes) if node.op == "softmax_exp")
+    node = recording.graph.nodes[index]
+    terms = Result(Ref(index, node.shape, node.strides), Spec(node.dtype, node.shape, node.strides))
+    got = binding.varied(dataclasses.replace(recording, results=[terms])).run(frontend.signature((x,))[1], (x,))
+    assert not len(
+        mismatches(to_numpy(got).ravel(), np.exp(to_numpy(x).ravel().astype(np.float64)), **stated_error("softmax_exp"))
+    )
+
+
 def test_every_stated_error_has_a_reference():
-    assert {op.name for op in OPERATORS.values() if op.ulps} <= {*REFERENCES, *OTHER_REFERENCES, "cbrt", "normal_cdf"}
+    assert {op.name for op in OPERATORS.values() if op.ulps} <= {
+        *REFERENCES,
+        *OTHER_REFERENCES,
+        "cbrt",
+        "normal_cdf",
+        "softmax_exp",
+    }

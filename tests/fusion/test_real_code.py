@@ -9,25 +9,11 @@ import torch.nn.functional as F
 from scipy import stats
 
 import kgauge as kg
-from kgauge.runtime import observer
 from kgauge.runtime.registry import platform_on
 
 
 def random(device, *shape, dtype=torch.float32):
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).to(device, dtype)
-
-
-@pytest.fixture
-def launches(monkeypatch):
-    """The names of the fused kernels that are launched."""
-
-    class Names(list):
-        def launch(self, launch):
-            self.append(launch.program.name)
-            launch.run()
-
-    monkeypatch.setattr(observer, "current", Names())
-    return observer.current
 
 
 def rope_halves(x, cos, sin):

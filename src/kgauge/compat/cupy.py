@@ -12,7 +12,7 @@ class _ExceptInReductions:
     def __bool__(self) -> bool:
         caller = sys._getframe(1)
         in_cupy = str(caller.f_globals.get("__name__")).startswith("cupy.")
-        return not (in_cupy and caller.f_code.co_name in ("sum", "prod", "amax", "amin"))
+        return not (in_cupy and caller.f_code.co_name in ("sum", "prod", "amax", "amin", "any", "all"))
 
 
 @contextlib.contextmanager

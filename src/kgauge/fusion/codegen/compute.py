@@ -1,11 +1,13 @@
-"""Writes `compute()`: what a kernel does with one pack of each operand."""
+"""Writes `compute()`: what a kernel does with one pack of each operand.
+
+NVRTC does not reliably share equal expressions between lanes, so whatever they share is computed outside their loop.
+"""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
-from kgauge.fusion.codegen.lowering import c_type, literal, lower, operation
-from kgauge.fusion.ir.graph import Graph, Line, Node, constant_value
-from kgauge.fusion.ir.reductions import Level, Total, identity
+from kgauge.fusion.codegen.lowering import Lowered, Reading, Statement, c_type, lower
+from kgauge.fusion.ir.graph import Graph, Line
 
 OWN_LINES = "#line"
 """Stands for the directive that goes back to the generated text's own lines."""
@@ -16,139 +18,46 @@ def lookup(result: str, name: str, values: Sequence[object]) -> str:
     return f"KG_INLINE constexpr {result} {name}(int k) {{ return {cases}{values[-1]}; }}"
 
 
-def pointwise_function(graph: Graph, uniform: Collection[int], eager_rounding: bool) -> list[str]:
-    body, operations = _lanes(graph, uniform, eager_rounding, range(len(graph.outputs)))
+def pointwise_function(graph: Graph, reading: Reading, eager_rounding: bool) -> list[str]:
+    lowered, shared = lower(graph, reading, eager_rounding=eager_rounding), same_in_all_lanes(graph, reading)
+    before, inside, after = results(graph, lowered, reading, range(len(graph.outputs)))
     return [
-        f"constexpr int OPERATIONS = {operations};",
+        f"constexpr int OPERATIONS = {len(lowered.statements)};",
         "KG_INLINE void compute(Pack* packs, const Scalars& scalars) {",
-        *body,
+        *written(x for x in lowered.statements if x.node in shared),
+        *before,
+        *lane_loop([*written(x for x in lowered.statements if x.node not in shared), *inside]),
+        *after,
         "}",
     ]
 
 
-def staged_function(
-    graph: Graph, uniform: Collection[int], levels: Sequence[Level], streamed: Collection[int], eager_rounding: bool
-) -> list[str]:
-    """For a kernel that reduces. Each stage gives the terms of the totals that need only earlier ones.
-
-    Stage LAST gives each element's results, and the terms of partial totals. The next gives each row's results.
-    """
-    kinds = {index: node.value for index, node in enumerate(graph.nodes) if isinstance(node.value, Total)}
-    numbers = {index: j for j, index in enumerate(kinds)}
-    ready: list[int] = []  # the first stage that can compute each node
+def same_in_all_lanes(graph: Graph, reading: Reading) -> set[int]:
+    found: set[int] = set()
     for index, node in enumerate(graph.nodes):
-        ready.append(
-            max((ready[arg] for arg in node.args), default=0) + (index in kinds and kinds[index].level is Level.ROW)
-        )
-    last, inputs = max(ready), len(levels) - len(graph.outputs)
-    stage_of = {index: ready[index] - 1 if total.level is Level.ROW else last for index, total in kinds.items()}
-    totals = {
-        index: _from_word(
-            graph.nodes[index], f"group{j}" if kinds[index].level is Level.GROUP else f"totals[{j}][ACROSS * lane]"
-        )
-        for index, j in numbers.items()
-    }
-    reads = [0] * len(levels)
-    body = []
-    for stage in range(last + 2):
-        wanted = (Level.ELEMENT, Level.GROUP) if stage == last else (Level.ROW,) if stage > last else ()
-        outputs = [k for k in range(len(graph.outputs)) if levels[inputs + k] in wanted]
-        summed = [
-            index for index, total in kinds.items() if total.level is not Level.GROUP and stage_of[index] == stage
-        ]
-        needed = _needed(graph, [*(graph.outputs[k] for k in outputs), *(graph.nodes[x].args[0] for x in summed)])
-        body.append(f" if constexpr (STAGE == {stage}) {{")
-        for index in needed:
-            if isinstance(k := graph.nodes[index].value, int) and graph.nodes[index].op == "input":
-                reads[k] |= 1 << stage
-            elif index in kinds and kinds[index].level is Level.GROUP:
-                j = numbers[index]
-                body += _lanes(graph, uniform, eager_rounding, (), {j: index}, totals)[0]
-                body.append(f"  const Word group{j} = total_of_group({j}, terms[{j}]);")
-        body += *_lanes(graph, uniform, eager_rounding, outputs, {numbers[x]: x for x in summed}, totals)[0], " }"
-    nodes = [(graph.nodes[index], total.combiner) for index, total in kinds.items()]
-    sources = [numbers.get(node, -1) for node in graph.outputs]
-    return [
-        f"typedef {'u64' if any(node.dtype.itemsize == 8 for node, _ in nodes) else 'unsigned'} Word;",
-        f"constexpr int TOTALS = {len(kinds)}, LAST = {last};",
-        lookup("Level", "level_of", [level.name for level in levels]),
-        lookup("bool", "is_streamed", [int(k in streamed) for k in range(len(levels))]),
-        lookup("unsigned", "stages_reading", reads),
-        lookup("int", "total_written", [-1] * inputs + sources),
-        lookup("Level", "level_of_total", [total.level.name for total in kinds.values()]),
-        lookup("int", "stage_of_total", list(stage_of.values())),
-        "KG_INLINE Word identity(int j) {",
-        *(f"  if (j == {j}) return {_to_word(node, _identity(node, name))};" for j, (node, name) in enumerate(nodes)),
-        "  return 0;",
-        "}",
-        "KG_INLINE Word combine(int j, Word a, Word b) {",
-        *(f"  if (j == {j}) return {_to_word(node, _combined(node, name))};" for j, (node, name) in enumerate(nodes)),
-        "  return 0;",
-        "}",
-        "#include <kgauge/pointwise/totals.cuh>",
-        "template <int STAGE>",
-        "KG_INLINE void compute(Pack* packs, const Scalars& scalars, const Totals& totals, Terms& terms) {",
-        *body,
-        "}",
-    ]
+        is_uniform = node.value in reading.uniform and node.value not in reading.counting
+        if node.op == "reduce" or (is_uniform if node.op == "input" else found.issuperset(node.args)):
+            found.add(index)
+    return found
 
 
-def _needed(graph: Graph, roots: Sequence[int]) -> list[int]:
-    """Up to the totals of earlier stages."""
-    found = set(roots)
-    for index in reversed(range(len(graph.nodes))):
-        value = graph.nodes[index].value
-        if index in found and not (isinstance(value, Total) and value.level is Level.ROW):
-            found.update(graph.nodes[index].args)
-    return sorted(found)
+def written(statements: Iterable[Statement]) -> list[str]:
+    lines = [f"{_directive(x.line)}\n    const {x.type} {x.name} = {x.expression};" for x in statements]
+    return [*lines, OWN_LINES] if lines else []
 
 
-def _identity(node: Node, combiner: str) -> str:
-    return literal(Node("constant", node.dtype, value=constant_value(identity(combiner, node.dtype), node.dtype)))
+def lane_loop(body: Sequence[str], lanes: str = "VECTOR") -> list[str]:
+    return [f"  KG_UNROLL for (int lane = 0; lane < {lanes}; ++lane) {{", *body, "  }"] if body else []
 
 
-def _combined(node: Node, combiner: str) -> str:
-    return operation(combiner, node.dtype, _from_word(node, "a"), _from_word(node, "b"))
-
-
-def _to_word(node: Node, value: str) -> str:
-    return f"kg::to_word<Word, {c_type(node.dtype)}>({value})"
-
-
-def _from_word(node: Node, word: str) -> str:
-    return f"kg::from_word<{c_type(node.dtype)}>({word})"
-
-
-def _lanes(
-    graph: Graph,
-    uniform: Collection[int],
-    eager_rounding: bool,
-    outputs: Sequence[int],
-    summed: Mapping[int, int] = {},
-    totals: Mapping[int, str] = {},
-) -> tuple[list[str], int]:
-    """A loop over lanes that gives these outputs, and the terms of these totals; and its number of operations."""
-    roots = (*(graph.outputs[k] for k in outputs), *(graph.nodes[index].args[0] for index in summed.values()))
-    lowered = lower(graph._replace(outputs=roots), uniform, eager_rounding=eager_rounding, totals=totals)
-    terms = zip(summed.items(), lowered.results[len(outputs) :], strict=True)
-    single = {k for k in outputs if len(graph.sources("input")) + k in uniform}
-    lines = [
-        *(
-            f"  {c_type(graph.nodes[graph.outputs[k]].dtype)} out{k}[{1 if k in single else 'VECTOR'}];"
-            for k in outputs
-        ),
-        "  KG_UNROLL for (int lane = 0; lane < VECTOR; ++lane) {",
-        *(f"{_directive(line)}\n    {statement}" for statement, line in lowered.statements),
-        OWN_LINES,
-        *(
-            f"    {'if (!lane) ' * (k in single)}out{k}[lane] = {result};"
-            for k, result in zip(outputs, lowered.results, strict=False)
-        ),
-        *(f"    terms[{j}][lane] = {_to_word(graph.nodes[index], result)};" for (j, index), result in terms),
-        "  }",
-        *(f"  {form}::put(packs[INPUTS + {k}], out{k});" for k, form in zip(outputs, lowered.formats, strict=False)),
-    ]
-    return lines, len(lowered.statements)
+def results(graph: Graph, lowered: Lowered, reading: Reading, outputs: Sequence[int]) -> tuple[list[str], ...]:
+    """What packs these outputs: before a loop over lanes, inside it, and after it."""
+    single = {k for k in outputs if len(graph.sources("input")) + k in reading.uniform}
+    return (
+        [f"  {c_type(graph.nodes[graph.outputs[k]].dtype)} out{k}[{1 if k in single else 'VECTOR'}];" for k in outputs],
+        [f"    {'if (!lane) ' * (k in single)}out{k}[lane] = v{lowered.results[k]};" for k in outputs],
+        [f"  {lowered.formats[k]}::put(packs[INPUTS + {k}], out{k});" for k in outputs],
+    )
 
 
 def _directive(line: Line | None) -> str:

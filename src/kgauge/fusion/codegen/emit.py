@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kgauge.errors import FuseError
-from kgauge.fusion.codegen.compute import OWN_LINES, lookup, pointwise_function, staged_function
-from kgauge.fusion.codegen.lowering import c_type
+from kgauge.fusion.codegen.compute import OWN_LINES, lookup, pointwise_function
+from kgauge.fusion.codegen.lowering import Reading, c_type
+from kgauge.fusion.codegen.stages import Stages
 from kgauge.fusion.ir.graph import Graph
 from kgauge.fusion.ir.reductions import Level
 from kgauge.fusion.schedule.base import Divisor, KernelShape, round_up
@@ -115,7 +116,10 @@ def _part(graph: Graph, variant: _Variant, options: CodeOptions) -> list[str]:
     scalars = [f"alignas(8) {c_type(dtype)} s{index};" for index, dtype in enumerate(graph.sources("scalar"))]
     tiling = [f"{'Divisor' if divides else 'Index'} {field};" for field, divides in variant.tiling]
     itemsizes, accesses, sources, masks, outsides = zip(*variant.operands, strict=True)
-    uniform = [k for k, access in enumerate(accesses) if access == "UNIFORM"]
+    reading = Reading(
+        [k for k, access in enumerate(accesses) if access == "UNIFORM"],
+        [k for k, source in enumerate(sources) if source == "COUNTING"],
+    )
     staged_sizes = [size * (k in variant.staged) for k, size in enumerate(itemsizes)]
     return [
         f"typedef {'int' if variant.index_bytes == 4 else 'long long'} Index;",
@@ -133,9 +137,11 @@ def _part(graph: Graph, variant: _Variant, options: CodeOptions) -> list[str]:
         lookup("int", "bytes_before", [0, *itertools.accumulate(staged_sizes)]),
         "",
         *(
-            staged_function(graph, uniform, variant.levels, variant.streamed, options.eager_rounding)
+            Stages(graph, reading, variant.levels, dict(variant.constants), options.eager_rounding).text(
+                variant.streamed
+            )
             if variant.levels
-            else pointwise_function(graph, uniform, options.eager_rounding)
+            else pointwise_function(graph, reading, options.eager_rounding)
         ),
         "",
         "#include <kgauge/pointwise/access.cuh>",

@@ -14,9 +14,20 @@ _INTEGER_TYPES = {1: "char", 2: "short", 4: "int", 8: "long long"}
 _FORMATS = {dtypes.FLOAT16: "Half", dtypes.BFLOAT16: "Bfloat", dtypes.FLOAT8_E4M3: "E4m3", dtypes.FLOAT8_E5M2: "E5m2"}
 
 
+class Statement(NamedTuple):
+    """It reads `packs`, `lane`, `scalars` and earlier statements."""
+
+    name: str
+    type: str
+    expression: str
+    reads: tuple[int, ...]  # earlier statements; for a reduce node, its term
+    node: int
+    line: Line | None
+
+
 class Lowered(NamedTuple):
-    statements: list[tuple[str, Line | None]]  # they read `packs`, `lane` and `scalars`
-    results: list[str]  # for each output, a value that its format has yet to round
+    statements: list[Statement]
+    results: list[int]  # for each output, a statement whose value its format has yet to round
     formats: list[str]
 
 
@@ -29,44 +40,55 @@ def c_type(dtype: DType) -> str:
     return ("signed " if dtype.kind == "i" else "unsigned ") + _INTEGER_TYPES[dtype.itemsize]
 
 
-def lower(graph: Graph, uniform: Collection[int], *, eager_rounding: bool, totals: Mapping[int, str] = {}) -> Lowered:
-    """A node is computed exactly, as eager would, or relaxed: unrounded and with fast approximations; or both.
+class Reading(NamedTuple):
+    """How a kernel hands values to its graph."""
 
-    The `uniform` inputs have one value for all lanes. `totals` has the C++ for each reduce node, which is complete.
-    """
+    uniform: Collection[int]  # the operands with one value for all lanes
+    counting: Collection[int] = ()  # those among them to which each lane adds its number
+    totals: Mapping[int, str] = {}  # the C++ for each reduce node, once it is complete
+    divisors: Collection[int] = ()  # the divisions whose divisor many elements share
+
+
+def lower(graph: Graph, reading: Reading, *, eager_rounding: bool) -> Lowered:
+    """A node is computed exactly, as eager would, or relaxed: unrounded and with fast approximations; or both."""
     wanted: list[set[bool]] = [set() for _ in graph.nodes]
     for index in graph.outputs:
         wanted[index].add(eager_rounding)
     lines = list(graph.lines)
     for index in reversed(range(len(graph.nodes))):
-        for arg in graph.nodes[index].args if index not in totals else ():
+        for arg in graph.nodes[index].args:
             lines[arg] = graph.lines[arg] or lines[index]  # the wait for a load belongs to the line that first uses it
             wanted[arg] |= {exact or _needs_exact_operands(graph.nodes[index]) for exact in wanted[index]}
 
-    statements: list[tuple[str, Line | None]] = []
-    names: dict[tuple[str, str], str] = {}
+    statements: list[Statement] = []
+    numbers: dict[tuple[str, str], int] = {}
 
-    def named(index: int, expression: str) -> str:
-        key = c_type(graph.nodes[index].dtype), expression
-        if key not in names:
-            names[key] = f"v{len(names)}"
-            statements.append((f"const {key[0]} {names[key]} = {expression};", lines[index]))
-        return names[key]
+    def stated(index: int, expression: str, *reads: int, kind: str | None = None) -> int:
+        key = kind or c_type(graph.nodes[index].dtype), expression
+        if key not in numbers:
+            numbers[key] = len(statements)
+            statements.append(Statement(f"v{len(statements)}", *key, reads, index, lines[index]))
+        return numbers[key]
 
-    values: dict[tuple[int, bool], str] = {}
-    unrounded: dict[tuple[int, bool], str] = {}
+    values: dict[tuple[int, bool], int] = {}
+    unrounded: dict[tuple[int, bool], int] = {}
     read = {arg for node in graph.nodes for arg in node.args}
     for index, node in enumerate(graph.nodes):
         for exact in sorted(wanted[index]):
-            if index in totals:
-                values[index, exact] = unrounded[index, exact] = named(index, totals[index])
-                continue
-            operands = [values[arg, exact or _needs_exact_operands(node)] for arg in node.args]
-            if node.op == "bitcast":  # it rounds its operand itself
-                operands = [unrounded[node.args[0], exact or _needs_exact_operands(node)]]
-            value = unrounded[index, exact] = named(index, _expression(graph, node, operands, exact, uniform))
+            source = unrounded if node.op == "bitcast" else values  # it rounds its operand itself
+            operands = [source[arg, exact or _needs_exact_operands(node)] for arg in node.args]
+            if index in reading.divisors:
+                operands[1] = stated(
+                    node.args[1], f"kg::shared_divisor(v{operands[1]})", operands[1], kind="kg::SharedDivisor"
+                )
+                expression = f"kg::divide(v{operands[0]}, v{operands[1]})"
+            else:
+                expression = reading.totals.get(index) or _expression(
+                    graph, node, [f"v{k}" for k in operands], exact, reading
+                )
+            value = unrounded[index, exact] = stated(index, expression, *operands)
             if index in read and _rounds(node, exact):
-                value = named(index, f"{_format(node)}::round({value})")
+                value = stated(index, f"{_format(node)}::round(v{value})", value)
             values[index, exact] = value
     results = [unrounded[index, eager_rounding] for index in graph.outputs]
     return Lowered(statements, results, [_format(graph.nodes[index]) for index in graph.outputs])
@@ -93,9 +115,10 @@ def _format(node: Node) -> str:
     return f"kg::{_FORMATS[node.dtype]}<{str(saturates).lower()}>"
 
 
-def _expression(graph: Graph, node: Node, operands: list[str], exact: bool, uniform: Collection[int]) -> str:
+def _expression(graph: Graph, node: Node, operands: list[str], exact: bool, reading: Reading) -> str:
     if node.op == "input":
-        return f"{_format(node)}::get(packs[{node.value}], {0 if node.value in uniform else 'lane'})"
+        value = f"{_format(node)}::get(packs[{node.value}], {0 if node.value in reading.uniform else 'lane'})"
+        return value + " + lane" * (node.value in reading.counting)
     if node.op == "scalar":
         return f"scalars.s{node.value}"
     if node.op == "constant":

@@ -94,6 +94,12 @@ def mean(x: Traced | Expr, axes: Axes) -> Traced:
     return computed(term(total(x, axes)) / count(x, axes))
 
 
+def quick_mean(x: Traced | Expr, axes: Axes) -> Traced:
+    """It multiplies by a reciprocal, as torch's GPU kernels do, and so may be an ulp further off."""
+    x = x if isinstance(x, Traced) else computed(x)
+    return computed(term(total(x, axes)) * (1 / n if (n := count(x, axes)) else math.nan))
+
+
 def extreme(combiner: str, x: Traced, axes: Axes) -> Traced:
     if not all(x._spec.shape[axis] for axis in axes):
         raise InputError(f"An axis of the shape {x._spec.shape} is empty, so it has no {combiner}.")
@@ -128,11 +134,12 @@ class Moments(NamedTuple):
 
 def moments(x: Traced, axes: Axes, correction: Any = 0) -> Moments:
     """In two passes. The second also finds the first one's rounding error, which matters where the mean is large."""
-    n, rough = count(x, axes), mean(x, axes)
+    n, rough = count(x, axes), quick_mean(x, axes)
     deviations = computed(term(x) - rough)
-    error = mean(deviations, axes)
+    error = quick_mean(deviations, axes)
     squares = term(total(term(deviations) * deviations, axes)) - term(error) * error * n
-    variance = computed(Expr("maximum", squares, Fixed(0)) / (max(n - correction, 0)))
+    freedom = max(n - correction, 0)
+    variance = computed(Expr("maximum", squares, Fixed(0)) * (1 / freedom if freedom else math.inf))
     return Moments(rough, error, computed(term(deviations) - error), variance)
 
 

@@ -39,7 +39,7 @@ class Operand(NamedTuple):
     dtype: DType
     strides: tuple[int, ...]
     misalignment: int  # its address modulo 16
-    source: str = "memory"  # or "iota" or "random", whose elements are computed from their addresses
+    source: str = "memory"  # or computed from addresses: "iota", "random", or "counting" (an iota's first lane alone)
     gathers: tuple[tuple[int, int], ...] = ()  # one of the layout's indexes, and the stride that its value moves by
     limit: int = 0  # for an index: the extent that it must lie within
     outside: Outside = Outside.FAILS  # for an index

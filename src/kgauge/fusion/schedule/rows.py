@@ -55,6 +55,12 @@ def plan(graph: Graph, layout: Layout, nesting: Nesting, device: DeviceInfo, kno
     layout = layout._replace(inputs=operands[: len(layout.inputs)], outputs=operands[len(layout.inputs) :])
     classes = (nesting.row, kept) if across else (kept, nesting.row - {*group}, group)
     layout = regrouped(layout, *classes, leading=operands[lead])
+    if not across and layout.shape[-1] == length:  # so that positions do not narrow the packs of 16-bit data
+        counted = (
+            x._replace(source="counting", single=True) if (x.source, x.strides[-1]) == ("iota", 1) else x
+            for x in layout.inputs
+        )
+        layout = layout._replace(inputs=tuple(counted))
     width, ragged = _width(layout, group_size)
     # The first pack of a row is cut short, so that the others are aligned.
     peels = ragged and bool(elements) and not (across or group or nesting.over_rows) and layout.shape[-1] == length

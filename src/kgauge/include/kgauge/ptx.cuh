@@ -102,14 +102,29 @@ KG_PTX void tma_store_2d(const TensorMap* map, const void* shared, int inner, in
 // Waits until this thread's stores have read their shared memory. A block must not end before that.
 KG_PTX void finish_stores() { asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
-// Thread block clusters: sm_90 and newer. Every thread of the cluster arrives and waits, in turn.
+// Thread block clusters: sm_90 and newer.
 
-KG_PTX void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
+// Every thread of the cluster arrives, and later waits. Past that, each block has started and its mbarriers are ready.
+// It orders no other memory access, since that would take a fence over the whole GPU.
+KG_PTX void cluster_arrive() {
+  asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed;" ::: "memory");
+}
 KG_PTX void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
-// The same place in the shared memory of the block with this rank, which must have started.
-template <class T> KG_PTX T* in_block(T* shared, unsigned rank) {
-  asm("mapa.u64 %0, %0, %1;" : "+l"(shared) : "r"(rank));
-  return shared;
+
+// The address of the same place in the shared memory of the block with this rank.
+KG_PTX unsigned address_in_block(const void* shared, unsigned rank) {
+  unsigned address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(shared)), "r"(rank));
+  return address;
+}
+// Stores into that block's shared memory, and counts the bytes on its barrier.
+KG_PTX void send_to_block(unsigned* shared, unsigned word, Barrier* barrier, unsigned rank) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];"
+               ::"r"(address_in_block(shared, rank)), "r"(word), "r"(address_in_block(barrier, rank)) : "memory");
+}
+KG_PTX void send_to_block(unsigned long long* shared, unsigned long long word, Barrier* barrier, unsigned rank) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b64 [%0], %1, [%2];"
+               ::"r"(address_in_block(shared, rank)), "l"(word), "r"(address_in_block(barrier, rank)) : "memory");
 }
 
 // Fast approximations. Subnormal inputs and results count as zero.

@@ -77,6 +77,8 @@ struct Member {
   Index item, share, position;
   int member, turn;
   Totals totals;
+  Known known;
+  Kept kept[PACKS];
   Terms columns[OVER_ROWS ? PACKS : 1];
 
   static KG_INLINE constexpr bool is_due(int j, int stage) {
@@ -101,8 +103,7 @@ struct Member {
       {
         KG_PHASE("compute");
         Terms terms;
-        FOR_INPUTS(k) if (level_of(k) == ROW) held.packs[u][k] = held.of_row[0][k];
-        compute<STAGE>(held.packs[u], p.scalars, totals, terms);
+        compute<STAGE>(held.packs[u], p.scalars, known, kept[u], terms);
         FOR_TOTALS(j) if (spot.lanes && stage_of_total(j) == STAGE && level_of_total(j) != GROUP) {
           if (!is_due(j, STAGE)) FOR_LANES(lane) columns[u * OVER_ROWS][j][lane] = combine(j, columns[u * OVER_ROWS][j][lane], terms[j][lane]);
           else if (ACROSS) FOR_LANES(lane) totals[j][lane * ACROSS] = combine(j, totals[j][lane * ACROSS], terms[j][lane]);
@@ -119,6 +120,7 @@ struct Member {
   template <int STAGE> KG_INLINE void run_from(const Params& p, Held& held) {
     const auto due = [](int j) { return is_due(j, STAGE); };
     FOR_TOTALS(j) if (due(j)) FOR_LANES(lane) totals[j][lane * ACROSS] = identity(j);
+    prepare<STAGE>(held.of_row[0], p.scalars, totals, known);
     if constexpr (has_work(STAGE) && !LOOPS) step<STAGE>(p, held);
     if constexpr (has_work(STAGE) && LOOPS) {
       const Index stride = (SPLIT ? p.tiling.parts : CLUSTER) * MEMBERS * PACKS;
@@ -129,14 +131,18 @@ struct Member {
     }
     if constexpr (STAGE < LAST || SPLIT) {
       KG_PHASE("reduce");
-      if constexpr (CLUSTER > 1 && STAGE == 0) kg::cluster_wait();  // the other blocks have started
       if constexpr (ACROSS) { FOR_TOTALS(j) if (due(j)) total_of_columns<BESIDE>(j, totals[j]); }
-      else total_of_neighbours(totals, due, share, turn);
+      else total_of_neighbours(totals, due, STAGE, share, turn);
     }
-    if constexpr (STAGE < LAST) return run_from<STAGE + 1>(p, held);
+    if constexpr (STAGE < LAST) run_from<STAGE + 1>(p, held);
+    else finish(p, held);
+  }
+
+  KG_INLINE void finish(const Params& p, Held& held) {
     KG_PHASE("store");
     Terms unused;
-    compute<LAST + 1>(held.of_row[0], p.scalars, totals, unused);
+    prepare<LAST + 1>(held.of_row[0], p.scalars, totals, known);
+    compute<LAST + 1>(held.of_row[0], p.scalars, known, kept[0], unused);
     FOR_OUTPUTS(k) if (member == 0) {
       if (level_of(k) == ROW && share == 0) write(p, k, held.head[0], held.of_row[0][k]);
       if (level_of(k) == PARTIAL && SPLIT) write_share(p, k, held.head[0], share * p.tiling.count, totals[total_written(k)]);
@@ -145,7 +151,7 @@ struct Member {
 };
 
 #ifdef KERNEL
-extern "C" __global__ void __launch_bounds__(THREADS, OVER_ROWS && THREADS <= 256 ? 2 : 1) KERNEL(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(THREADS, OVER_ROWS && THREADS <= 256 ? 2 : 0) KERNEL(const __grid_constant__ Params p) {
   const unsigned block = blockIdx.x;
 #else
 KG_INLINE void run(const Params& p, unsigned block) {  // for a kernel that has other work in its other blocks
@@ -157,7 +163,7 @@ KG_INLINE void run(const Params& p, unsigned block) {  // for a kernel that has 
   me.item = (SPLIT ? block - me.share * p.tiling.tiles.value : (Index)(block / CLUSTER)) * BESIDE + beside;
   me.position = me.share * (MEMBERS * PACKS) + me.member;
   me.turn = 0;
-  if constexpr (CLUSTER > 1) kg::cluster_arrive();
+  if constexpr (CLUSTER > 1) join_cluster();
   follow_previous_kernel();
   KG_FUSED_KERNEL();
 

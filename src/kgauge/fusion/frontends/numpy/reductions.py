@@ -60,12 +60,14 @@ def _finished(x: Traced, found: Traced, axes: Axes, keep: bool, dtype: DType) ->
     return result  # type: ignore[no-any-return]
 
 
-def _reduce(name: str, x: Traced, axis: Any = None, *rest: Any, keepdims: bool = False, **options: Any) -> Traced:
-    options |= zip(("dtype", "out", "ddof") if name in _TAKE_A_DTYPE else ("out",), rest, strict=False)
+def _reduce(name: str, x: Traced, axis: Any = None, *rest: Any, **options: Any) -> Traced:
+    order = ("dtype",) * (name in _TAKE_A_DTYPE) + ("out",) + ("ddof",) * (name in ("var", "std")) + ("keepdims",)
+    options |= zip(order, rest, strict=False)
+    keepdims = bool(options.pop("keepdims", False))
     asked = {"dtype": wanted} if (wanted := options.pop("dtype", None)) is not None else {}
     if (
         options.pop("out", None) is not None
-        or rest[3:]
+        or rest[len(order) :]
         or options.keys() - ({"ddof", "correction"} if name in ("var", "std") else set())
     ):
         raise Refusal(f"{name} with these arguments", "Use only axis, dtype, keepdims and ddof.")

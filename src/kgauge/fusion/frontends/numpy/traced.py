@@ -183,6 +183,11 @@ class TracedArray(Traced):
         name = function.__name__
         return _STRUCTURAL[name](*args, **kwargs) if name in _STRUCTURAL else apply(name, function, *args, **kwargs)
 
+    def __cupy_override_reduction_kernel__(self, kernel: Any, axis: Any, dtype: Any, out: Any, keepdims: bool) -> Any:
+        if kernel.name != "_norm_ord2" or dtype is not None or out is not None:
+            raise Refusal(f"the reduction {kernel.name.removeprefix('cupy_')}", UNKNOWN_OPERATION)
+        return reductions.FUNCTIONS["vector_norm"](self, axis=axis, keepdims=keepdims)
+
     def __cupy_override_elementwise_kernel__(self, kernel: Any, *args: Any, **kwargs: Any) -> Any:
         if type(kernel).__name__ != "ufunc":  # a user's own ElementwiseKernel may have any name
             raise Refusal(f"the kernel {kernel.name}", UNKNOWN_OPERATION)

@@ -15,7 +15,7 @@ from kgauge.fusion.frontends.expressions import Expr, Fixed, term
 from kgauge.fusion.frontends.frontend import Spec
 from kgauge.fusion.frontends.torch.reductions import first_result
 from kgauge.fusion.frontends.torch.structural import asked, aten
-from kgauge.fusion.frontends.totals import Axes, computed, mean, reduced, total, widened
+from kgauge.fusion.frontends.totals import Axes, computed, quick_mean, reduced, total, widened
 from kgauge.fusion.frontends.traced import Traced
 from kgauge.fusion.frontends.tracing import Tracer, laid_out_like
 from kgauge.runtime import dtypes
@@ -87,8 +87,8 @@ def _normalised_backward(
     """The input's gradient, and the terms of the weight's."""
     unit = computed((term(x) - centre if centre else term(x)) * scale)
     weighted = computed(term(g) * weight) if weight else widened(g)
-    rest = Expr("multiply_add", unit, computed(-term(mean(term(weighted) * unit, axes))), weighted)
-    return computed((rest - mean(weighted, axes) if centre else rest) * scale), computed(term(g) * unit)
+    rest = Expr("multiply_add", unit, computed(-term(quick_mean(term(weighted) * unit, axes))), weighted)
+    return computed((rest - quick_mean(weighted, axes) if centre else rest) * scale), computed(term(g) * unit)
 
 
 def _layer_norm(trace: Tracer, x: Traced, shape: Sequence[int], weight: Any, bias: Any, eps: Any) -> tuple[Traced, ...]:

@@ -78,7 +78,7 @@ KG_INLINE Index offset_of(const Params& p, int k, Index i, int axes = RANK) {
 KG_INLINE Pack read(const Params& p, int k, const char* at, int bytes) {
   if (source_of(k) == MEMORY) return load_aligned(at, bytes);
   Pack pack = {};
-  if (source_of(k) == IOTA) {
+  if (source_of(k) != RANDOM) {
     const long long first = ((long long)at - (1ll << 47)) / itemsize(k);
     KG_UNROLL for (int lane = 0; lane < bytes / itemsize(k); ++lane) pack.set_bits(itemsize(k), lane, first + lane);
     return pack;

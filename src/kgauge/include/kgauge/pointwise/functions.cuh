@@ -58,6 +58,18 @@ template <class T> KG_INLINE T float_floor_divide(T a, T b) {
   const T whole = floor(quotient);  // the division may have landed just under a whole number
   return quotient - whole > (T)0.5 ? whole + 1 : whole;
 }
+// x / divisor in under half the instructions, where many x share the divisor. One step of Newton's method makes the
+// product with the reciprocal correctly rounded (Markstein's theorem), unless x is below 2^-100 or the divisor above
+// 2^126. Then it may be 2 ulps off. The remainder is 0 or NaN for zeros and infinities, whose product is already right.
+struct SharedDivisor { float scale, scaled, reciprocal; };
+KG_INLINE SharedDivisor shared_divisor(float divisor) {
+  const float scale = fabsf(divisor) < 0x1p-100f ? 0x1p64f : 1;
+  return {scale, divisor * scale, 1 / (divisor * scale)};
+}
+KG_INLINE float divide(float x, SharedDivisor by) {
+  const float scaled = x * by.scale, quotient = scaled * by.reciprocal, remainder = fmaf(-by.scaled, quotient, scaled);
+  return fabsf(remainder) > 0 && fabsf(quotient) <= 3.40282347e38f ? fmaf(remainder, by.reciprocal, quotient) : quotient;
+}
 template <class T> KG_INLINE T power(T x, T exponent) { return exponent == 2 ? x * x : pow(x, exponent); }
 // torch's shortcuts for an exponent that is a Python number. The roots differ from pow at −0 and −infinity.
 template <class T> KG_INLINE T scalar_power(T x, T exponent) {

@@ -9,7 +9,7 @@ using kg::u64;
 enum Access { FLAT, SHIFTED, ROWS, REPEATED, UNIFORM, SCATTERED };
 enum Outside { FAILS, WRAPS, CLAMPS };
 enum Level { ELEMENT, GROUP, ROW, PARTIAL };  // as in kgauge.fusion.ir.reductions
-enum Source { MEMORY, IOTA, RANDOM };
+enum Source { MEMORY, IOTA, COUNTING, RANDOM };
 
 // Division by a number that is fixed for the launch, as a multiplication. The dividend must not be negative.
 template <class Index> struct DivisorOf {

@@ -1,9 +1,10 @@
 // How the threads of a kernel that reduces combine their totals. The order is fixed, so results repeat exactly.
 // Generated code defines these before including this:
-//   Word, TOTALS, THREADS, MEMBERS, CLUSTER, VECTOR, GROUP_LANES, ACROSS, and for total j: identity(j) and combine(j, a, b).
+//   Word, TOTALS, LAST, THREADS, MEMBERS, CLUSTER, VECTOR, GROUP_LANES, ACROSS, OVER_ROWS,
+//   and for total j: identity(j), combine(j, a, b) and stage_of_total(j).
 
 constexpr int BESIDE = THREADS / MEMBERS;  // the teams of a block
-typedef Word Totals[TOTALS][ACROSS ? VECTOR : 1];
+typedef Word Totals[TOTALS][ROW_LANES];
 typedef Word Terms[TOTALS][VECTOR];
 
 #define FOR_TOTALS(j) KG_UNROLL for (int j = 0; j < TOTALS; ++j)
@@ -28,18 +29,34 @@ KG_INLINE Word total_of_group(int j, const Word (&terms)[VECTOR]) {
   return total_in_warp(j, total_of_pack(j, terms, VECTOR), 1, GROUP_LANES);
 }
 
+constexpr int WARPS = (MEMBERS + 31) / 32, SHARES = WARPS * CLUSTER;  // of a team
+
+// In a cluster, each stage has a barrier that counts the bytes of every warp's totals as they arrive.
+KG_INLINE kg::Barrier* arrivals(int stage) {
+  __shared__ kg::Barrier barriers[LAST + 1];
+  return &barriers[stage];
+}
+KG_INLINE void join_cluster() {
+  if (threadIdx.x == 0) KG_UNROLL for (int stage = 0; stage < LAST; ++stage) {
+    int due = 0;
+    FOR_TOTALS(j) due += stage_of_total(j) == stage;
+    kg::barrier_init(arrivals(stage), 1);
+    kg::barrier_arrive_expect(arrivals(stage), due * SHARES * sizeof(Word));
+  }
+  kg::cluster_arrive();
+}
+
 // Over teams of neighbouring threads, for each total that is `due`. A team may span the blocks of a cluster.
 // Calls that follow each other without another barrier between them must differ in `turn`.
-template <class Due> KG_INLINE void total_of_neighbours(Totals& totals, Due due, unsigned rank, int turn) {
-  constexpr int WARPS = (MEMBERS + 31) / 32, SHARES = WARPS * CLUSTER;
+template <class Due> KG_INLINE void total_of_neighbours(Totals& totals, Due due, int stage, unsigned rank, int turn) {
   FOR_TOTALS(j) if (due(j)) totals[j][0] = total_in_warp(j, totals[j][0], 1, MEMBERS);
   if constexpr (SHARES > 1) {
     __shared__ Word shares[OVER_ROWS ? 2 : 1][TOTALS][BESIDE * SHARES];
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
     if constexpr (CLUSTER > 1) {
-      FOR_TOTALS(j) if (due(j) && lane < CLUSTER) *kg::in_block(&shares[0][j][rank * WARPS + warp], lane) = totals[j][0];
-      kg::cluster_arrive();
-      kg::cluster_wait();
+      if (stage == 0) kg::cluster_wait();
+      FOR_TOTALS(j) if (due(j) && lane < CLUSTER) kg::send_to_block(&shares[0][j][rank * WARPS + warp], totals[j][0], arrivals(stage), lane);
+      kg::barrier_wait(arrivals(stage), 0);
     } else {
       FOR_TOTALS(j) if (due(j) && lane == 0) shares[turn][j][warp] = totals[j][0];
       __syncthreads();

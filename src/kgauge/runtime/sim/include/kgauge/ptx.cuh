@@ -38,10 +38,10 @@ inline void tma_store_2d(const TensorMap* map, const void* shared, int inner, in
 }
 inline void finish_stores() { kg_sim_finish_stores(); }
 
-// Blocks run one after another, so a cluster has only one.
-inline void cluster_arrive() {}
-inline void cluster_wait() { __syncthreads(); }
-template <class T> inline T* in_block(T* shared, unsigned) { return shared; }
+// Blocks run one after another, so there are no clusters.
+inline void cluster_arrive() { kg_sim_fail("sim cannot emulate thread block clusters"); }
+inline void cluster_wait() { cluster_arrive(); }
+template <class Word> inline void send_to_block(Word*, Word, Barrier*, unsigned) { cluster_arrive(); }
 
 inline float flush_subnormal(float x) { return fabsf(x) < 0x1p-126f ? copysignf(0, x) : x; }
 inline float approx_exp2(float x) { return flush_subnormal(exp2f(x)); }
