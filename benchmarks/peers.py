@@ -11,6 +11,7 @@ _PATIENCE_S = 600
 
 def inductor(function):
     """Inductor with and without dependent launch."""
+    torch._dynamo.config.recompile_limit = 64  # past it, a further shape would silently run in eager
     return {
         name: torch.compile(function, dynamic=False, options={"triton.enable_pdl": pdl, "compile_threads": 1})
         for name, pdl in (("Inductor", False), ("Inductor, PDL", True))

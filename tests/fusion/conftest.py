@@ -49,7 +49,12 @@ def verify_steps(made, targets, arguments):
             if slot in made.temporaries and view.size:
                 (low, high), (dtype, count) = view.byte_range(), made.temporaries[slot]
                 assert low >= 0 and high <= count * dtype.itemsize
-        assert not any(overlap.may_overlap_itself(write.view) for write in writes)
+        for _, view in writes:  # a total is written once for all its terms
+            shape = [
+                n if stride or not getattr(step, "nesting", [0])[0] else 1
+                for n, stride in zip(view.shape, view.strides, strict=True)
+            ]
+            assert not overlap.may_overlap_itself(view._replace(shape=tuple(shape)))
     assert {target.slot for target in targets if math.prod(target.value.shape)} <= written
 
 

@@ -164,7 +164,8 @@ def test_a_gather_from_a_softmax_computes_only_what_it_picks(device):
 @pytest.mark.parametrize(
     ("function", "kernels", "cause"),
     [
-        (lambda x: x - x.mean(0) - x.mean(1, keepdim=True), 2, "runs over other axes"),
+        (lambda x: x[:, :9] - x.mean(1, keepdim=True), 2, "runs over other axes"),
+        (lambda x: x - x.mean(0) - x.mean(1, keepdim=True), 2, "a later kernel combines"),
         (lambda x: x.amax(1).sum(), 2, "needs it whole"),
         (lambda x: x.repeat(40, 40).sum(), 2, "a later kernel combines"),
         (lambda x: torch.cat((x, x[:, :7]), 1).sum(1), 2, "needs it whole"),
@@ -206,7 +207,7 @@ def test_gradients_are_eagers_in_few_launches(device, layer, launches):
 def test_the_backward_pass_of_a_norm_reads_the_input_and_the_gradient_once(device):
     x, weight = random(device, 70, 256).requires_grad_(), random(device, 256).requires_grad_()
     y = kg.fuse(rms_norm)(x, weight)
-    assert sorted(saved.numel() for saved in y.grad_fn.saved_tensors) == [70, 256, 70 * 256]
+    assert sorted(saved.numel() for saved in y.grad_fn.saved_tensors) == [70, 256, 90 * 256]
     with kg.trace() as t:
         y.backward(torch.ones_like(y))
     assert [name.rpartition("_")[2] for name in t.activity()["name"] if name.startswith("kg_")] == ["rows", "columns"]

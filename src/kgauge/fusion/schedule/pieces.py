@@ -16,6 +16,7 @@ from kgauge.fusion.schedule.matching import Match, Reduced
 from kgauge.runtime.dtypes import DType
 
 _MAX_NODES = 80_000
+_REDUCING = ("reduce", "partials")
 _ALWAYS_LOADED = ("input", "iota", "random", "call", "partials")
 
 
@@ -140,8 +141,18 @@ class Lowering:
                 continue
             loaded = index != computing and (node.op in _ALWAYS_LOADED or index in self.stored)
             try:
-                if node.op in ("reduce", "partials") and (not loaded or (again and index in self.local)):
-                    operands = self._terms(index, node, job, place)
+                if node.op in _REDUCING and (not loaded or (again and index in self.local)):
+                    operands = self._terms(
+                        index,
+                        node,
+                        job,
+                        place,
+                        (
+                            terms[0][0]
+                            for (at, _), terms in reversed(stack)
+                            if terms and self._graph.nodes[at].op in _REDUCING
+                        ),
+                    )
                 elif not loaded:
                     operands = self._operands(node, job.box, place)
             except Split:
@@ -159,8 +170,13 @@ class Lowering:
             raise FuseError(f"Cannot fuse views that multiply into over {_MAX_NODES:,} operations. Split the function.")
         return known.pop((root, job.source)) if root == computing else known[root, job.source]
 
-    def _terms(self, index: int, node: TensorNode, job: _Job, place: Affine) -> list[_Wanted]:
-        """What a reduction combines at each position. It runs along the axes on which its own place stays the same."""
+    def _terms(
+        self, index: int, node: TensorNode, job: _Job, place: Affine, outer_terms: Iterator[int]
+    ) -> list[_Wanted]:
+        """What a reduction combines at each position. It runs along the axes on which its own place stays the same.
+
+        `outer_terms` are the nodes that the reductions around this one combine, from the innermost.
+        """
         (arg,), box, runs, first = node.args, job.box, matching.runs_of(node), int(node.op == "partials")
         shape, strides = node.shape[first:], node.strides[first:]
         start = relaid(place, box, shape, strides, arg.strides[: len(shape)]).shifted(arg.offset)
@@ -174,17 +190,11 @@ class Lowering:
         if not (match and job.extender is not None and matching.length_of(match.runs) == positions):
             match = matching.matched(runs, positions, steps[free[-1]]) if free else None
         if match is None or (along := matching.laid_onto(match.runs, box, free)) is None:
-            raise MustStore(self._obstacle(index, job, bool(free)))
+            if job.seam is not None:
+                raise MustStore(job.seam)
+            raise MustStore(index if free else next(outer_terms, index))  # totals of totals, such as a mean loss
         self._matches[index] = match
         return [(arg.node, start.plus(along, 1).shifted(offset)) for offset in match.offsets]
-
-    def _obstacle(self, index: int, job: _Job, has_room: bool) -> int:
-        """What to store, when a reduction does not fit the box."""
-        if job.seam is not None:
-            return job.seam
-        if job.extender is None or has_room:
-            return index
-        return self._graph.nodes[job.extender].args[0].node  # totals of totals, such as a mean loss
 
     def _operands(self, node: TensorNode, box: Shape, place: Affine) -> list[_Wanted]:
         if node.op != "assemble":
@@ -209,7 +219,7 @@ class Lowering:
         if node.op == "gather":
             return builder.add(Node("input", node.dtype, value=self._gathered(node, operands)), line)
         args = tuple(known[operand] for operand in operands)
-        if node.op in ("reduce", "partials"):
+        if node.op in _REDUCING:
             term = functools.reduce(lambda a, b: builder.add(Node(node.value, node.dtype, (a, b)), line), args)
             if len(args) == matching.length_of(matching.runs_of(self.completing.get(index) or node)):
                 return term

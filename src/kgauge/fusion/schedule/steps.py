@@ -155,7 +155,7 @@ class _Planner:
                 if crossed := next((piece for piece in pieces if nesting_of(piece) is None), None):
                     raise MustStore(min(x.node for x in crossed.reductions() if x.node != computing))
             except MustStore as demand:
-                if demand.node == computing:
+                if demand.node == computing or demand.node in self._lowering.stored - self._lowering.local:
                     raise
                 self._store(demand.node)
             else:

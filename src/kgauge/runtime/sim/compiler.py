@@ -19,16 +19,11 @@ _HERE = Path(__file__).parent
 _FLAGS = ("-std=c++17", "-O1", "-ffp-contract=off", "-fno-strict-aliasing", "-fwrapv", "-w", f"-I{_HERE / 'include'}")
 _SANITIZER_FLAGS = ("-g", "-fsanitize=address,alignment", "-fno-sanitize-recover=all", "-DKG_SIM_ASAN")
 # Two kernels may define the same names differently, so neither may bind to the other's.
-_KERNEL_FLAGS = (
-    "-fno-exceptions",
-    "-fno-rtti",
-    "-fno-threadsafe-statics",
-    "-Wl,-Bsymbolic",
-    "-fvisibility-inlines-hidden",
-)
+_KERNEL_FLAGS = ("-fno-exceptions", "-fno-rtti", "-fno-threadsafe-statics", "-fvisibility=hidden")
 
 _ENTRY_POINTS = """
 #include <kgauge/signature.cuh>
+#pragma GCC visibility push(default)
 #line 1 "{lookup}"
 extern "C" void kg_sim_entry(void** arguments) {{ kg_sim_call<&{name}>(&{name}, arguments); }}
 extern "C" int kg_sim_signature(int* to) {{ return kg_sim_list(kg::signature::Of<decltype(&{name})>::type(), to); }}
@@ -76,7 +71,7 @@ def compile_kernel(program: Program) -> Artifact:
     """A shared library. Its notes hold the cache "key"."""
     flags = [*_flags(), *program.flags(), *(option for option in program.options if re.match(r"-[DU]\w", option))]
     includes = scan_includes(program).digest
-    key = cache_key(compiler_version(), flags, _headers_digest(), program.source, program.name, includes)
+    key = cache_key(compiler_version(), flags, _KERNEL_FLAGS, _headers_digest(), program.source, program.name, includes)
     return cached(key, lambda: Artifact(_build(program, flags), {"key": key}))
 
 

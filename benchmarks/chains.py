@@ -1,0 +1,121 @@
+"""Chains with reductions as model code writes them, and their arguments for a number of tokens."""
+
+import torch
+import torch.nn.functional as F
+
+WIDTH, HEAD = 4096, 128
+
+
+def random(*shape):
+    return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
+
+
+def rms_norm(x, weight):
+    wide = x.float()
+    return weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
+
+
+def to_fp8(x):
+    scale = x.abs().amax(-1, keepdim=True).float().clamp(min=1e-10) / 448
+    return (x.float() / scale).clamp(-448, 448).to(torch.float8_e4m3fn), scale
+
+
+def to_fp8_in_groups(x):
+    values, scales = to_fp8(x.unflatten(-1, (-1, 128)))
+    return values.flatten(-2), scales.squeeze(-1)
+
+
+def add_norm(x, residual, weight):
+    residual = x + residual
+    return rms_norm(residual, weight), residual
+
+
+def add_norm_fp8(x, residual, weight):
+    y, residual = add_norm(x, residual, weight)
+    return *to_fp8(y), residual
+
+
+def add_norm_fp8_in_groups(x, residual, weight):
+    y, residual = add_norm(x, residual, weight)
+    return *to_fp8_in_groups(y), residual
+
+
+def swiglu_fp8_in_groups(x):
+    gate, up = x.chunk(2, -1)
+    return to_fp8_in_groups(F.silu(gate) * up)
+
+
+def qk_norm_rope(qkv, q_weight, k_weight, cos, sin):
+    def turned(x):
+        first, second = x.chunk(2, -1)
+        return x * cos + torch.cat((-second, first), -1) * sin
+
+    q, k, _ = qkv.unflatten(-1, (-1, HEAD)).split((32, 8, 8), 1)
+    return turned(rms_norm(q, q_weight)), turned(rms_norm(k, k_weight))
+
+
+def layer_norm(x, weight, bias):
+    return F.layer_norm(x, x.shape[-1:], weight, bias)
+
+
+def cross_entropy(logits, labels):
+    return F.cross_entropy(logits.float(), labels, reduction="none")
+
+
+def with_residual(tokens):
+    return random(tokens, WIDTH), random(tokens, WIDTH), random(WIDTH)
+
+
+def logits_and_labels(rows):
+    return random(rows, 128_256), torch.randint(128_256, (rows,), device="cuda")
+
+
+SERVING = {
+    "add + RMSNorm": (add_norm, with_residual),
+    "the same + per-token FP8": (add_norm_fp8, with_residual),
+    "the same + FP8 in groups": (add_norm_fp8_in_groups, with_residual),
+    "SwiGLU + FP8 in groups": (swiglu_fp8_in_groups, lambda n: (random(n, 2 * 14_336),)),
+    "QK-norm + RoPE": (
+        qk_norm_rope,
+        lambda n: (random(n, 48 * HEAD), random(HEAD), random(HEAD), random(n, 1, HEAD), random(n, 1, HEAD)),
+    ),
+    "LayerNorm": (layer_norm, lambda n: (random(n, WIDTH), random(WIDTH), random(WIDTH))),
+    "cross-entropy": (cross_entropy, lambda n: logits_and_labels(n // 4)),
+}
+
+
+def sandwich_norm(x, residual, after, before):
+    residual = residual + rms_norm(x, 1 + after)
+    return rms_norm(residual, 1 + before), residual
+
+
+def modulated_norm(x, shift, scale):
+    return F.layer_norm(x, x.shape[-1:]) * (1 + scale[:, None]) + shift[:, None]
+
+
+def gated_norm(x, gate, weight):
+    return rms_norm((x * F.silu(gate)).unflatten(-1, (8, -1)), weight.view(8, -1)).flatten(-2)
+
+
+def capped_softmax(scores, mask):
+    return (torch.tanh(scores / 50) * 50 + mask).softmax(-1, dtype=torch.float32).to(scores.dtype)
+
+
+def group_norm_silu(x, weight, bias):
+    return F.silu(F.group_norm(x, 32, weight, bias))
+
+
+HELD_OUT = {
+    "two norms around a residual (Gemma)": (
+        sandwich_norm,
+        lambda n: (random(n, 2304), random(n, 2304), random(2304), random(2304)),
+    ),
+    "modulated LayerNorm (DiT)": (
+        modulated_norm,
+        lambda n: (random(8, n // 4, 1152), random(8, 1152), random(8, 1152)),
+    ),
+    "gated norm in groups (Mamba-2)": (gated_norm, with_residual),
+    "capped, masked softmax": (capped_softmax, lambda n: (random(n // 256, 1024, 1024), random(1024, 1024))),
+    "GroupNorm + SiLU (U-Net)": (group_norm_silu, lambda n: (random(n // 512, 320, 64, 64), random(320), random(320))),
+}
+"""The scheduler's heuristics were not tuned on these."""
