@@ -181,9 +181,8 @@ def host():
 def main(parts):
     cases = [case for part in parts for case in PARTS.get(part, ())]
     rows = timed(prepare, cases, workers=15) if cases else {}
-    print(
-        f"{torch.cuda.get_device_name()}; µs per call\n\n| case | {' | '.join(COLUMNS)} |\n|---{'|---:' * len(COLUMNS)}|"
-    )
+    print(f"{torch.cuda.get_device_name()}; µs per call\n")
+    print(f"| case | {' | '.join(COLUMNS)} |\n|---{'|---:' * len(COLUMNS)}|")
     for case, row in rows.items():
         print(f"| {case} | {' | '.join(f'{row[name]:.2f}' if name in row else '' for name in COLUMNS)} |")
     print()

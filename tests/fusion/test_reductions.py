@@ -205,9 +205,9 @@ def test_gradients_are_eagers_in_few_launches(device, layer, launches):
 
 
 def test_the_backward_pass_of_a_norm_reads_the_input_and_the_gradient_once(device):
-    x, weight = random(device, 70, 256).requires_grad_(), random(device, 256).requires_grad_()
+    x, weight = random(device, 90, 256).requires_grad_(), random(device, 256).requires_grad_()
     y = kg.fuse(rms_norm)(x, weight)
-    assert sorted(saved.numel() for saved in y.grad_fn.saved_tensors) == [70, 256, 90 * 256]
+    assert sorted(saved.numel() for saved in y.grad_fn.saved_tensors) == [90, 256, 90 * 256]
     with kg.trace() as t:
         y.backward(torch.ones_like(y))
     assert [name.rpartition("_")[2] for name in t.activity()["name"] if name.startswith("kg_")] == ["rows", "columns"]
@@ -278,6 +278,15 @@ def test_hard_rows_are_as_accurate_as_eager(device, function):
     exact = function(x.double()).reshape(6, -1)
     ours, eager = ((f(x).reshape(6, -1) - exact).abs().amax(-1) for f in (kg.fuse(function), function))
     assert (ours <= torch.maximum(2 * eager, 4 * torch.finfo(torch.float32).eps * exact.abs().amax(-1))).all()
+
+
+def test_the_variance_of_long_columns_reads_little_more_than_once_and_survives_a_drift(device):
+    x = random(device, 8192, 16) + 1e3
+    x[:512] += 100
+    fused = kg.fuse(lambda x: torch.var_mean(x, 0))
+    torch.testing.assert_close(fused(x), torch.var_mean(x.double(), 0), rtol=5e-6, atol=0, check_dtype=False)
+    steps = fused._bind((x,), None, 0)[0]._steps.steps
+    assert sum(view.size for step in steps for slot, view in step.reads if slot == 0) <= 1.13 * x.numel()
 
 
 def test_nans_infinities_and_ties_give_what_eager_gives(device):

@@ -11,7 +11,7 @@ from kgauge.errors import InputError
 from kgauge.fusion.frontends.expressions import Expr, Fixed, Wide, term
 from kgauge.fusion.frontends.frontend import Spec
 from kgauge.fusion.frontends.traced import Traced
-from kgauge.fusion.frontends.tracing import laid_out_like
+from kgauge.fusion.frontends.tracing import Tracer, laid_out_like
 from kgauge.fusion.ir import views
 from kgauge.fusion.ir.graph import compute_dtype
 from kgauge.fusion.ir.reductions import identity
@@ -21,6 +21,7 @@ from kgauge.runtime.arrays.view import contiguous_strides
 from kgauge.runtime.dtypes import DType
 
 Axes = tuple[int, ...]
+_LONGEST_HELD, _SAMPLED = 262_144, 16
 
 
 def axes_of(x: Traced, given: int | Sequence[int] | None) -> Axes:
@@ -69,20 +70,19 @@ def count(x: Traced, axes: Axes) -> int:
 
 
 def reduced(combiner: str, x: Traced, axes: Axes) -> Traced:
-    trace, x = x._trace, cast(x, compute_dtype(x._spec.dtype))
+    trace: Tracer = x._trace
+    x = cast(x, compute_dtype(x._spec.dtype))
     (dtype, shape, _), trace.uses_shapes = x._spec, True
     spec = laid_out_like(x._spec.dense(), dtype, tuple(1 if axis in axes else n for axis, n in enumerate(shape)))
     if math.prod(shape) == math.prod(spec.shape) > 0:
         return x
     if not math.prod(shape):
-        found: Traced = trace.compute(Expr("full", Fixed(identity(combiner, dtype))), spec)
-        return found
+        return trace.compute(Expr("full", Fixed(identity(combiner, dtype))), spec)
     source = trace.read(x)
     kept = (0 if axis in axes else stride for axis, stride in enumerate(source.strides))
     extents, steps = ([values[axis] for axis in axes] for values in (shape, source.strides))
     terms = Ref(source.node, (*spec.shape, *extents), (*kept, *steps), source.offset)
-    found = trace.holding(trace.graph.add(TensorNode("reduce", *spec, (terms,), combiner), trace.line), spec)
-    return found
+    return trace.holding(trace.graph.add(TensorNode("reduce", *spec, (terms,), combiner), trace.line), spec)
 
 
 def total(x: Traced | Expr, axes: Axes) -> Traced:
@@ -126,21 +126,36 @@ def place_of_extreme(combiner: str, x: Traced, axes: Axes) -> Traced:
 
 
 class Moments(NamedTuple):
-    mean: Traced  # as summed
-    error: Traced  # what it lacks
-    deviations: Traced  # from the corrected mean
+    mean: Traced
+    deviations: Traced
     variance: Traced
 
 
 def moments(x: Traced, axes: Axes, correction: Any = 0) -> Moments:
-    """In two passes. The second also finds the first one's rounding error, which matters where the mean is large."""
-    n, rough = count(x, axes), quick_mean(x, axes)
+    """Around a rough mean. The pass that sums the squares also finds that one's error, and corrects for it."""
+    n, rough = count(x, axes), quick_mean(_sample(x, axes), axes)
     deviations = computed(term(x) - rough)
     error = quick_mean(deviations, axes)
     squares = term(total(term(deviations) * deviations, axes)) - term(error) * error * n
     freedom = max(n - correction, 0)
     variance = computed(Expr("maximum", squares, Fixed(0)) * (1 / freedom if freedom else math.inf))
-    return Moments(rough, error, computed(term(deviations) - error), variance)
+    exact = computed(Expr("where", Expr("isinf", rough), rough, term(rough) + error))
+    return Moments(exact, computed(term(deviations) - error), variance)
+
+
+def _sample(x: Traced, axes: Axes) -> Traced:
+    """All of it where it stays in registers. Otherwise a sixteenth, which saves a pass over memory.
+
+    The mean of a sixteenth lies within four standard deviations of the true one, whatever the data.
+    """
+    (_, shape, strides), order = x._spec, views.axis_order(*x._spec[1:])
+    fastest = next((axis for axis in reversed(order) if shape[axis] > 1 and strides[axis]), None)
+    long = count(x, axes) > (_LONGEST_HELD if fastest in axes else _LONGEST_HELD // 64)
+    if not long or (axis := next((a for a in order if a in axes and shape[a] >= _SAMPLED), None)) is None:
+        return x
+    part = -(-shape[axis] // _SAMPLED)
+    found: Traced = x._trace.viewed(x, views.narrow(shape, axis, slice(part + -part % (8 if axis == fastest else 1))))
+    return found
 
 
 def norm(x: Traced, order: Any, axes: Axes) -> Traced:

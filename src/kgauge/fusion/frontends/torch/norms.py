@@ -77,7 +77,7 @@ def _normalised(x: Traced, axes: Axes, weight: Traced | None, bias: Traced | Non
     scale = computed(Expr("rsqrt", term(found.variance) + eps))
     y = term(found.deviations) * scale
     y = Expr("multiply_add", y, weight, bias) if weight and bias else y * weight if weight else y + bias if bias else y
-    centre = computed(term(found.mean) + found.error) if totals.count(x, axes) else total(widened(x), axes)
+    centre = found.mean if totals.count(x, axes) else total(widened(x), axes)
     return computed(y), centre, scale
 
 

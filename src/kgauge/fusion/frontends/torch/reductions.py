@@ -31,7 +31,7 @@ def _axes(x: Traced, dim: Any) -> Axes:
     return totals.axes_of(x, None if isinstance(dim, Sequence) and not dim else dim)
 
 
-def _plain(name: str, meaning: Meaning, axes_of: Callable[..., Axes] = _axes) -> Callable[..., Traced]:
+def _plain(name: str, meaning: Meaning, axes_of: Callable[..., Axes] = _axes) -> Callable[..., Any]:
     def entry(trace: Tracer, x: Traced, *args: Any, **options: Any) -> Traced:
         like, (dim, keepdim, *_) = asked(trace, getattr(aten, name), x, *args, **options), (*args, None, None)
         axes = axes_of(x, dim)
@@ -65,7 +65,7 @@ def _extreme(name: str, combiner: str) -> Callable[..., Any]:
     return entry
 
 
-def _aminmax(trace: Tracer, x: Traced, *, dim: int | None = None, keepdim: bool = False) -> tuple[Traced, ...]:
+def _aminmax(trace: Tracer, x: Traced, *, dim: int | None = None, keepdim: bool = False) -> Any:
     like, axes = asked(trace, first_result(aten.aminmax), x, dim=dim, keepdim=keepdim), _axes(x, dim)
     found = (totals.extreme(combiner, x, axes) for combiner in ("minimum", "maximum"))
     return tuple(totals.result(each, axes, keepdim, like.dtype, like) for each in found)
