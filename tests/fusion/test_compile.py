@@ -1,4 +1,3 @@
-import logging
 
 import pytest
 import torch
@@ -71,46 +70,6 @@ def test_inductor_calls_a_fused_function_under_autocast():
     fused, x = kg.fuse(function), torch.randn(8, 16, device="cuda", dtype=torch.bfloat16).T
     with torch.autocast("cuda", torch.bfloat16):
         torch.testing.assert_close(torch.compile(lambda x: fused(x), fullgraph=True)(x), function(x))
-
-
-class Block(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.gate, self.up = torch.nn.Linear(8, 16), torch.nn.Linear(8, 16)
-        self.weight = torch.nn.Parameter(torch.rand(8))
-
-    def forward(self, x):
-        x = self.weight * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
-        return F.silu(self.gate(x)) * self.up(x)
-
-
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_the_backend_fuses_chains_of_an_unchanged_model(device, caplog, dynamic):
-    block, x = Block().to(device), torch.randn(5, 8, device=device, requires_grad=True)
-    with caplog.at_level(logging.INFO, "kgauge"):
-        compiled = results_and_gradients(
-            torch.compile(block, backend=kg.torch_backend, fullgraph=True, dynamic=dynamic), x
-        )
-    torch.testing.assert_close(compiled, results_and_gradients(block, x))
-    chains = [record.args[0] for record in caplog.records if record.name == "kgauge"]
-    assert chains == ["add, rsqrt", "mul, to, mul", "silu, mul"]
-
-
-def test_the_backend_keeps_the_order_of_mutations_and_aliases():
-    def function(x):
-        before = x.sin() * 2
-        x.add_(1)
-        same = x.to(x.dtype)
-        after = same * 3 + before
-        same.mul_(2)
-        with torch.no_grad():
-            noise = F.dropout(after, 1.0, training=True) + after.relu()
-        return after + x, noise, F.relu(x - 3, inplace=True)
-
-    x = torch.randn(6)
-    copy = x.clone()
-    torch.testing.assert_close(torch.compile(function, backend=kg.torch_backend, fullgraph=True)(x), function(copy))
-    assert torch.equal(x, copy)
 
 
 def test_a_first_call_inside_compile_in_a_new_process():

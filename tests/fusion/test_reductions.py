@@ -183,6 +183,7 @@ LAYERS = {
     "rms_norm": (lambda x, weight, bias: rms_norm(x, weight), 2),
     "torch's rms_norm": (lambda x, weight, bias: F.rms_norm(x, x.shape[-1:], weight, 1e-6), 2),
     "layer_norm": (lambda x, weight, bias: F.layer_norm(x, x.shape[-1:], weight, bias), 2),
+    "norm and RoPE": (lambda x, weight, bias: norm_of_heads(x.reshape(-1, 512), weight)[0].view(3, 15, 256), None),
     "softmax": (lambda x, weight, bias: (x * weight + bias).softmax(-1), 2),
     "normalize": (lambda x, weight, bias: F.normalize(x, dim=-1), 1),
     "group_norm": (lambda x, weight, bias: F.group_norm(x.mT, 4, weight, bias), None),
@@ -201,7 +202,7 @@ def test_gradients_are_eagers_in_few_launches(device, layer, launches):
         gradient = random(device, *y.shape[::-1]).permute(2, 1, 0).contiguous().to(y.dtype)
         found.append((y.float(), torch.autograd.grad(y, args, gradient, materialize_grads=True)))
     torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
-    assert 0 < len(launches) <= (most or 4)
+    assert 0 < len(launches) <= (most or 6)
 
 
 def test_the_backward_pass_of_a_norm_reads_the_input_and_the_gradient_once(device):

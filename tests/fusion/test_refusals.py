@@ -4,7 +4,6 @@ import time
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
 
 import kgauge as kg
 
@@ -14,7 +13,7 @@ WEIGHT = torch.ones(3)
 @pytest.mark.parametrize(
     ("function", "what"),
     [
-        (lambda x: x - x.mean(), "mean"),
+        (lambda x: x - x.median(), "median"),
         (lambda x: x.grad, "a use of .grad"),
         (lambda x: x * getattr(x, "scale", 1), "the attribute scale"),
         (lambda x: x * x.data_ptr(), "a tensor's memory"),
@@ -25,10 +24,8 @@ WEIGHT = torch.ones(3)
         (lambda x: x.expand(2, 3).add_(1), "share memory"),
         (lambda x: x.index_put_((x.long(),), x), "by an index array"),
         (lambda x: torch.rand(3, generator=torch.Generator()) + x, "generator"),
-        (lambda x: torch.sum(x), "sum"),
-        (lambda x: x.max(), "max"),
-        (lambda x: torch.max(x, 0), "max"),
-        (lambda x: F.softmax(x, -1), "softmax"),
+        (lambda x: torch.cumsum(x, 0), "cumsum"),
+        (lambda x: x.topk(2), "topk"),
         (lambda x: x[x > 0], "indexing by a mask"),
         (lambda x: x if x > 0 else -x, "a branch on an array's value"),
         (lambda x: math.sin(x), "an array's value"),
@@ -46,7 +43,11 @@ def test_a_refusal_names_the_operation_and_the_line(function, what):
 
 @pytest.mark.parametrize(
     ("function", "what"),
-    [(lambda x: np.add.reduce(x), "add.reduce"), (lambda x: np.sort(x), "sort"), (lambda x: x.sum(), "sum")],
+    [
+        (lambda x: np.add.accumulate(x), "add.accumulate"),
+        (lambda x: np.sort(x), "sort"),
+        (lambda x: x.cumsum(), "cumsum"),
+    ],
 )
 def test_numpy_refusals(function, what):
     with pytest.raises(kg.FuseError, match=what):
@@ -124,9 +125,9 @@ def test_mixed_devices():
 def test_the_functions_own_handler_cannot_hide_a_refusal():
     def function(x):
         try:
-            return x - x.mean()
+            return x - x.median()
         except Exception:
             return x
 
-    with pytest.raises(kg.FuseError, match="mean"):
+    with pytest.raises(kg.FuseError, match="median"):
         kg.fuse(function)(torch.ones(3))

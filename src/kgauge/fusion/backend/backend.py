@@ -1,64 +1,93 @@
-"""The `torch.compile` backend "kgauge": it fuses a model's pointwise chains and leaves the rest to torch."""
+"""The `torch.compile` backend "kgauge". It fuses all that lies between the matmuls, convolutions and attention."""
 
 import logging
 import operator
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import fx
 
-from kgauge.errors import FuseError, InputError
-from kgauge.fusion.backend.chains import find_chains, operation_name
+from kgauge.compat import torch_compile as compat
+from kgauge.errors import InputError, check_choice
+from kgauge.fusion.backend.graphs import device_of, lazily
+from kgauge.fusion.backend.mutations import write_in_place, written_inputs
+from kgauge.fusion.backend.second_derivative import Rerun
 from kgauge.fusion.fuse import fuse
 
+_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+# The partitioner recomputes only plain operators. Left whole, these would keep for the backward pass what eager keeps.
+_DECOMPOSED = """
+    _softmax _safe_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data
+    detach nll_loss_forward nll_loss2d_forward nll_loss_backward nll_loss2d_backward
+    native_batch_norm native_batch_norm_backward _native_batch_norm_legit _native_batch_norm_legit_functional
+    _native_batch_norm_legit_no_training _batch_norm_with_update_functional _batch_norm_no_update batch_norm_backward
+    cudnn_batch_norm cudnn_batch_norm_backward
+"""
 _log = logging.getLogger("kgauge")
 
 
 def torch_backend(
-    module: Any, example_inputs: Sequence[Any], *, options: dict[str, Any] | None = None
+    module: Any, example_inputs: Sequence[Any], *, options: dict[str, Any] | None = None, mode: str = "default"
 ) -> Callable[..., Any]:
-    """What `torch.compile(model, backend="kgauge")` calls. `options` go to `fuse`. Each chain is logged at INFO."""
-    graph = fx.Graph()
-    moved: dict[Any, Any] = {}
-    for step in find_chains(list(module.graph.nodes)):
-        if len(step) == 1:
-            moved[step[0]] = graph.node_copy(step[0], moved.__getitem__)
-            continue
-        members = set(step)
-        inputs = list(dict.fromkeys(x for node in step for x in node.all_input_nodes if x not in members))
-        outputs = [node for node in step if not members.issuperset(node.users)] or step[-1:]
-        _log.info("Fusing %s on %s", ", ".join(map(operation_name, step)), list(step[-1].meta["example_value"].shape))
-        call = graph.call_function(_fused_chain(step, inputs, outputs, options or {}), tuple(moved[x] for x in inputs))
-        for k, node in enumerate(outputs):
-            moved[node] = graph.call_function(operator.getitem, (call, k))
-    return fx.GraphModule(module, graph).forward  # type: ignore[no-any-return]
+    """What `torch.compile(model, backend="kgauge")` calls. `options` go to `fuse`.
+
+    `mode="reduce-overhead"` replays CUDA graphs, and `mode="max-autotune"` races each kernel's variants.
+    The logger "kgauge" lists at INFO what was fused, and what was not.
+    """
+    check_choice("mode", mode, _MODES)
+    try:
+        settings = fuse(operator.add, **{"tune": mode.startswith("max-autotune")} | (options or {}))._options
+    except TypeError as error:
+        raise InputError(f"The backend's options are those of kg.fuse: {error}.") from None
+    last, trains, replays = threading.local(), False, False
+
+    def compile_graph(graph: Any, kind: str) -> compat.Boxed:
+        nonlocal trains, replays
+        written, device = written_inputs(graph.graph), device_of(graph)
+        write_in_place(graph.graph)
+        run = lazily(graph, settings)
+        if (
+            mode == "reduce-overhead"
+            and device is not None
+            and device.type == "cuda"
+            and (replays or kind != "backward")
+        ):
+            if objection := compat.why_no_cuda_graph(graph):
+                _log.warning("The %s graph runs without a CUDA graph: %s", kind, objection)
+                run = _after(lambda: compat.begin_backward(device.index), run) if replays else run
+            else:
+                run, replays = compat.replayed(run, graph, kind, device.index, written), True
+        trains |= kind == "forward"
+        return _noting_masks(run, graph, last) if kind == "forward" else run
+
+    compiled = compat.through_aot_autograd(module, example_inputs, _DECOMPOSED.split(), compile_graph)
+
+    def call(*args: Any) -> Any:
+        results = compiled(*args)
+        Rerun(module.forward, args, vars(last).pop("masks", ())).attach(results)
+        return results
+
+    return call if trains else compiled  # type: ignore[no-any-return]
 
 
-def _fused_chain(
-    nodes: list[Any], inputs: list[Any], outputs: list[Any], options: dict[str, Any]
-) -> Callable[..., Any]:
-    graph = fx.Graph()
-    moved = {x: graph.placeholder(f"x{k}") for k, x in enumerate(inputs)}
-    for node in nodes:
-        moved[node] = graph.node_copy(node, moved.__getitem__)
-    graph.output(tuple(moved[node] for node in outputs))
-    eager = fx.GraphModule(torch.nn.Module(), graph).forward
+def _after(first: Callable[[], None], run: compat.Boxed) -> compat.Boxed:
+    def call(args: list[Any]) -> Sequence[Any]:
+        first()
+        return run(args)
 
-    def chain(*args: Any) -> Any:
-        return eager(*args)
+    return call
 
-    chain.__name__ = "_".join(map(operation_name, nodes[:6]))
-    fused, refused = fuse(chain, **options), False
 
-    def run_chain(*args: Any) -> Any:
-        nonlocal refused
-        if not refused:
-            try:
-                return fused(*args)
-            except (FuseError, InputError) as error:  # past a limit that single operations do not show
-                refused = True
-                _log.warning("Leaving %s to torch. %s", chain.__name__, error)
-        return eager(*args)
+def _noting_masks(run: compat.Boxed, module: Any, notes: Any) -> compat.Boxed:
+    """Dropout's are among the results that a forward graph saves. A second derivative needs them too."""
+    dropouts = module.graph.find_nodes(op="call_function", target=torch.ops.aten.native_dropout.default)
+    outputs = list(module.graph.find_nodes(op="output")[0].args[0])
+    masks = [outputs.index(x) for node in dropouts for x in node.users if x.args[1] == 1 and x in outputs]
 
-    return run_chain
+    def call(args: list[Any]) -> Sequence[Any]:
+        results = run(args)
+        notes.masks = [results[k] for k in masks]
+        return results
+
+    return call if masks else run

@@ -2,11 +2,12 @@
 
 import abc
 import contextlib
+import contextvars
 import functools
 import itertools
 import math
 import sys
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -42,6 +43,19 @@ class Constant:
 
     def __call__(self, args: Sequence[Any]) -> int | float:
         return self.value
+
+
+_pinned: contextvars.ContextVar[Line | None] = contextvars.ContextVar("line", default=None)
+
+
+@contextlib.contextmanager
+def pinned_line(line: Line | None) -> Iterator[None]:
+    """For operations whose line is not on the stack, as those of a captured graph."""
+    token = _pinned.set(line)
+    try:
+        yield
+    finally:
+        _pinned.reset(token)
 
 
 def is_users(frame: FrameType) -> bool:
@@ -92,7 +106,7 @@ class Tracer(abc.ABC):
         frame: FrameType | None = sys._getframe(1)
         while frame and frame.f_code is not Tracer.call.__code__ and not is_users(frame):
             frame = frame.f_back
-        self.line = (frame.f_code.co_filename, frame.f_lineno) if frame and is_users(frame) else None
+        self.line = _pinned.get() or ((frame.f_code.co_filename, frame.f_lineno) if frame and is_users(frame) else None)
         self.log.append((operation, [self.logged(x) for _, x in leaves(operands)]))
 
     def logged(self, value: Any) -> Any:

@@ -108,6 +108,16 @@ class TensorGraph:
             pending += fresh
         return sorted(found)
 
+    def totals(self, among: Sequence[int]) -> set[int]:
+        """The reduce nodes, and what is computed from one without growing, such as a norm's scale."""
+        found: set[int] = set()
+        for index in among:
+            node = self.nodes[index]
+            sizes = {math.prod(self.nodes[arg.node].shape) for arg in node.args if arg.node in found}
+            if node.op == "reduce" or (node.op in ELEMENTWISE and math.prod(node.shape) in sizes):
+                found.add(index)
+        return found
+
     def replaced(self, nodes: Mapping[int, TensorNode]) -> "TensorGraph":
         """A copy with other nodes in these places."""
         graph = TensorGraph()

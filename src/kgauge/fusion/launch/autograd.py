@@ -92,9 +92,7 @@ class Differentiable:
         return run
 
     def _run_restrided(self, k: int, view: ArrayView, pointers: list[int], values: Sequence[Any]) -> list[Any]:
-        distinct = tuple(slice(None) if stride else slice(1) for stride in view.strides)
-        copy = values[k].new_empty_strided(view.shape, view.strides)
-        copy[distinct] = values[k][distinct]
+        copy = restrided(values[k], view.strides)
         count = len(self.binding.arguments)
         end = len(values) - len(self._kept)
         return self.gradients(
@@ -136,3 +134,15 @@ class _Function(torch.autograd.Function):  # type: ignore[misc]
         for k, tensor in zip(ctx.call.saved, saved, strict=False):
             args[k] = tensor
         return None, None, *ctx.call.gradients(args, result_gradients, saved[len(ctx.call.saved) :])
+
+
+def restrided(x: Any, strides: tuple[int, ...]) -> Any:
+    """The same elements with these strides. It copies only if it must."""
+    if all(n == 1 or a == b for n, a, b in zip(x.shape, x.stride(), strides, strict=True)):
+        return x.as_strided(x.shape, strides)
+    distinct, copy = (
+        tuple(slice(None) if stride else slice(1) for stride in strides),
+        x.new_empty_strided(x.shape, strides),
+    )
+    copy[distinct] = x[distinct]
+    return copy

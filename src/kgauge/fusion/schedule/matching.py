@@ -32,6 +32,7 @@ class Reduced(NamedTuple):
     combiner: str
     mask: Affine  # its strides are not zero along the axes that are combined
     parts: int  # the shares that it is left in; 0 if it is completed
+    apart: int  # the places from one share to the next
 
     @property
     def axes(self) -> frozenset[int]:

@@ -138,7 +138,8 @@ def _runs(operands: Sequence[tuple[T, int, int | None]]) -> list[list[T]]:
     runs = []
     for operand, array, address in operands:
         place: Affine = operand.place
-        offset, strides, size = place.offset, place.strides, operand.dtype.itemsize
+        offset, size = place.offset, operand.dtype.itemsize
+        strides: tuple[int, ...] = place.strides
         count = min(filter(None, map(abs, strides)), default=0)
         others = alike[array, operand.dtype, strides]
         if count in (2, 4) and count * size <= 8 and address is not None and address % (count * size) == 0:

@@ -16,6 +16,7 @@ class Nesting(NamedTuple):
     row: frozenset[int] = frozenset()  # the axes of the widest reduction; none, in a pointwise kernel
     group: int | None = None  # the one of them that shorter reductions run along
     parts: int = 0  # the shares that partial totals are left in
+    apart: int = 0  # the places from one share to the next
     over_rows: bool = False  # whether those sum over the other axes, and not along the row
 
     def total(self, reduced: Reduced) -> Total:
@@ -27,19 +28,19 @@ def nesting_of(piece: Piece) -> Nesting | None:
     """None if its reductions cross each other, or are too many."""
     reductions = piece.reductions()
     whole = sorted({x.axes for x in reductions if not x.parts}, key=len, reverse=True)
-    partial = [(x.axes, x.parts) for x in reductions if x.parts]
+    partial = [(x.axes, x.parts, x.apart) for x in reductions if x.parts]
     if len(whole) > 2 or len(set(partial)) > 1 or len(reductions) > _MAX_TOTALS or len(partial) > _MAX_PARTIALS:
         return None
     if not whole:
-        return Nesting(partial[0][0], None, partial[0][1]) if partial else Nesting()
+        return Nesting(partial[0][0], None, *partial[0][1:]) if partial else Nesting()
     row, group = whole[0], min(whole[1]) if whole[1:] else None
     if group is not None and not (whole[1] == {group} < row and _fits_a_warp(piece, group)):
         return None
     if not partial:
         return Nesting(row, group)
-    axes, parts = partial[0]
+    axes, parts, apart = partial[0]
     fits = axes == set(range(len(piece.box))) - row and math.prod(piece.box[a] for a in row) <= MAX_ROW_WITH_PARTIALS
-    return Nesting(row, group, parts, over_rows=True) if fits else None
+    return Nesting(row, group, parts, apart, over_rows=True) if fits else None
 
 
 def _fits_a_warp(piece: Piece, axis: int) -> bool:

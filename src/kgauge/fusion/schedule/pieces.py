@@ -1,6 +1,7 @@
 """Lowers an array of the tensor IR to pieces: boxes in which every read and write has plain strides."""
 
 import collections
+import contextlib
 import functools
 import math
 from collections.abc import Iterator, Sequence
@@ -80,6 +81,7 @@ class _Job(NamedTuple):
 
 
 _Wanted = tuple[int, Affine]
+_Stack = list[tuple[_Wanted, Sequence[_Wanted] | None]]  # with its operands, each that waits for them
 
 
 class Lowering:
@@ -89,14 +91,24 @@ class Lowering:
         self._graph, self._max_pieces = graph, 16 + 2 * regions
         self.stored: set[int] = set()
         self.completing: dict[int, TensorNode] = {}  # for a reduction that is split: the one over its shares
-        self.local: set[int] = set()  # stored reductions that another one's kernel may as well compute again
         self._builders: dict[Shape, GraphBuilder] = collections.defaultdict(GraphBuilder)
-        self._known: dict[tuple[Shape, bool], dict[_Wanted, int]] = collections.defaultdict(dict)
+        self._known: dict[Shape, dict[_Wanted, int]] = collections.defaultdict(dict)
         self._matches: dict[int, Match] = {}  # how a reduction last lay in a box
 
     def store(self, index: int) -> None:
         self.stored.add(index)
         self._known.clear()
+
+    @contextlib.contextmanager
+    def without(self, stored: set[int]) -> Iterator[None]:
+        """For a while, these are computed where they are read."""
+        self.stored -= stored
+        self._known.clear()
+        try:
+            yield
+        finally:
+            self.stored |= stored
+            self._known.clear()
 
     def pieces(self, ref: Ref, slot: int, target: Affine, computing: int | None = None) -> list[Piece]:
         """Those that write `ref` to `target`. The stored node `computing` is not read. It may raise `MustStore`."""
@@ -125,9 +137,8 @@ class Lowering:
 
     def _value(self, job: _Job, root: int, computing: int | None) -> int:
         """Depth first without recursion, since a chain may be thousands long."""
-        again = computing is not None and self._graph.nodes[computing].op == "reduce"
-        builder, known = self._builders[job.box], self._known[job.box, again]
-        stack: list[tuple[_Wanted, Sequence[_Wanted] | None]] = [((root, job.source), None)]
+        builder, known = self._builders[job.box], self._known[job.box]
+        stack: _Stack = [((root, job.source), None)]
         if root == computing:
             known.pop((root, job.source), None)
         while stack:
@@ -139,44 +150,27 @@ class Lowering:
             if operands is not None:
                 known[wanted] = self._emit(builder, wanted, operands, known)
                 continue
-            loaded = index != computing and (node.op in _ALWAYS_LOADED or index in self.stored)
+            if index != computing and (node.op in _ALWAYS_LOADED or index in self.stored):
+                known[wanted] = builder.add(Node("input", node.dtype, value=Load(index, node.dtype, place)))
+                continue
             try:
-                if node.op in _REDUCING and (not loaded or (again and index in self.local)):
-                    operands = self._terms(
-                        index,
-                        node,
-                        job,
-                        place,
-                        (
-                            terms[0][0]
-                            for (at, _), terms in reversed(stack)
-                            if terms and self._graph.nodes[at].op in _REDUCING
-                        ),
-                    )
-                elif not loaded:
+                if node.op in _REDUCING:
+                    operands = self._terms(index, node, job, place, stack, computing)
+                else:
                     operands = self._operands(node, job.box, place)
             except Split:
                 self._splitter = index
                 raise
-            except (_Extend, MustStore):
-                if not loaded:
-                    raise
-            if operands is None:
-                known[wanted] = builder.add(Node("input", node.dtype, value=Load(index, node.dtype, place)))
-            else:
-                stack.append((wanted, operands))
-                stack += [(operand, None) for operand in reversed(operands) if node.op != "gather"]
+            stack.append((wanted, operands))
+            stack += [(operand, None) for operand in reversed(operands) if node.op != "gather"]
         if len(builder.nodes) > _MAX_NODES:
             raise FuseError(f"Cannot fuse views that multiply into over {_MAX_NODES:,} operations. Split the function.")
         return known.pop((root, job.source)) if root == computing else known[root, job.source]
 
     def _terms(
-        self, index: int, node: TensorNode, job: _Job, place: Affine, outer_terms: Iterator[int]
+        self, index: int, node: TensorNode, job: _Job, place: Affine, stack: _Stack, computing: int | None
     ) -> list[_Wanted]:
-        """What a reduction combines at each position. It runs along the axes on which its own place stays the same.
-
-        `outer_terms` are the nodes that the reductions around this one combine, from the innermost.
-        """
+        """What a reduction combines at each position. It runs along the axes on which its own place stays the same."""
         (arg,), box, runs, first = node.args, job.box, matching.runs_of(node), int(node.op == "partials")
         shape, strides = node.shape[first:], node.strides[first:]
         start = relaid(place, box, shape, strides, arg.strides[: len(shape)]).shifted(arg.offset)
@@ -190,11 +184,25 @@ class Lowering:
         if not (match and job.extender is not None and matching.length_of(match.runs) == positions):
             match = matching.matched(runs, positions, steps[free[-1]]) if free else None
         if match is None or (along := matching.laid_onto(match.runs, box, free)) is None:
-            if job.seam is not None:
-                raise MustStore(job.seam)
-            raise MustStore(index if free else next(outer_terms, index))  # totals of totals, such as a mean loss
+            raise MustStore(self._obstacle(index, stack, computing, bool(free)) if job.seam is None else job.seam)
         self._matches[index] = match
         return [(arg.node, start.plus(along, 1).shifted(offset)) for offset in match.offsets]
+
+    def _obstacle(self, index: int, stack: _Stack, computing: int | None, is_broadcast: bool) -> int:
+        """What to store for a reduction that does not fit the box: as much as is computed for each of its totals."""
+        nodes, count = self._graph.nodes, math.prod(self._graph.nodes[index].shape)
+        for reader, operands in ((at, operands) for (at, _), operands in reversed(stack) if operands):
+            if not is_broadcast and nodes[reader].op in _REDUCING:
+                return operands[0][0]  # totals of totals, such as a mean loss
+            if is_broadcast:
+                if (
+                    reader == computing
+                    or nodes[reader].op not in ELEMENTWISE
+                    or math.prod(nodes[reader].shape) != count
+                ):
+                    break
+                index = reader
+        return index
 
     def _operands(self, node: TensorNode, box: Shape, place: Affine) -> list[_Wanted]:
         if node.op != "assemble":
@@ -224,7 +232,9 @@ class Lowering:
             if len(args) == matching.length_of(matching.runs_of(self.completing.get(index) or node)):
                 return term
             mask = Affine(0, tuple(int(not stride) for stride in place.strides))
-            reduced = Reduced(index, node.value, mask, node.shape[0] if node.op == "partials" else 0)
+            reduced = Reduced(
+                index, node.value, mask, *((node.shape[0], node.strides[0]) if node.op == "partials" else (0, 0))
+            )
             return builder.add(Node("reduce", node.dtype, (term,), reduced), line)
         if node.op in ("copy", "assemble"):  # what nothing has written may hold anything
             return args[0] if args else builder.add(Node("constant", node.dtype, value=constant_value(0, node.dtype)))

@@ -98,6 +98,7 @@ def plan(graph: Graph, layout: Layout, nesting: Nesting, device: DeviceInfo, kno
             "count": count,
             "positions": work.positions,
             "parts": nesting.parts,
+            "apart": nesting.apart,
             "tiles": Divisor(tiles),
         },
         levels=levels,

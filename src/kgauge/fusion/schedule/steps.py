@@ -4,6 +4,7 @@ Arrays are known by their slots. The call's arguments come first, then its resul
 """
 
 import collections
+import contextlib
 import itertools
 import math
 from collections.abc import Sequence
@@ -26,6 +27,7 @@ from kgauge.runtime.dtypes import DType
 
 NO_SLOT = -1
 """That of an operand which is not in memory. Its offset is its whole address."""
+_SMALL = 1 << 18  # elements, whose kernel takes no longer than its launch
 _IOTA_ADDRESS, _STREAM_BYTES = 1 << 47, 1 << 48  # as in access.cuh
 
 
@@ -88,6 +90,7 @@ class _Planner:
         self._needed = graph.needed_by([target.value for target in targets])
         regions = sum(len(graph.nodes[index].args) for index in self._needed if graph.nodes[index].op == "assemble")
         self._lowering = Lowering(graph, regions)
+        self._totals: set[int] = set()
         self._homes: dict[int, tuple[int, int]] = {}  # a stored node's slot, and where in it the node's place 0 is
         self._temporaries: dict[int, tuple[DType, int]] = {}
         self._levels: dict[int, int] = {}  # after which round a stored node is complete
@@ -102,12 +105,14 @@ class _Planner:
             for node in reductions.values()
             if matching.is_along_rows(node)
         }
+        self._totals = graph.totals(self._needed) if reductions else set()
         for index, node in reductions.items():
             if parts := matching.shares(node, rows, device):
                 count = math.prod(node.shape)
                 shares = node._replace(op="partials", shape=(parts, *node.shape), strides=(count, *node.strides))
                 terms = Ref(graph.add(shares, graph.lines[index]).node, (*node.shape, parts), (*node.strides, count))
                 self._lowering.completing[index] = node._replace(args=(terms,))
+                self._store(terms.node)
 
     def plan(self, detoured: bool) -> Steps:
         last: list[Piece] = []
@@ -129,6 +134,7 @@ class _Planner:
                 )
         end = max([0, *self._rounds, *self._calls, *map(self._level, last)])
         self._rounds[end] += last
+        self._delay_totals(end)
         steps: list[KernelStep | CallStep] = []
         for level in range(end + 1):
             kernels = sorted(merged(self._rounds[level]), key=self._writes_an_argument)
@@ -139,6 +145,18 @@ class _Planner:
         return Steps(
             steps if any(isinstance(step, KernelStep) for step in steps) else [*steps, self._idle()], self._temporaries
         )
+
+    def _delay_totals(self, end: int) -> None:
+        """A result that nothing waits for goes to a later kernel which computes the same reduction anyway."""
+        awaited = {slot for slot, _ in self._homes.values()}
+        latest = {
+            x.node: level for level in range(end + 1) for piece in self._rounds[level] for x in piece.reductions()
+        }
+        for level in range(end if latest else 0):
+            pieces, self._rounds[level] = self._rounds[level], []
+            for piece in pieces:
+                later = [] if piece.writes[0].slot in awaited else [latest[x.node] for x in piece.reductions()]
+                self._rounds[max([level, *later])].append(piece)
 
     def _copy_of(self, ref: Ref) -> Ref:
         """A node of its own, in memory."""
@@ -155,20 +173,30 @@ class _Planner:
                 if crossed := next((piece for piece in pieces if nesting_of(piece) is None), None):
                     raise MustStore(min(x.node for x in crossed.reductions() if x.node != computing))
             except MustStore as demand:
-                if demand.node == computing or demand.node in self._lowering.stored - self._lowering.local:
+                if demand.node == computing or demand.node in self._lowering.stored:
                     raise
                 self._store(demand.node)
             else:
                 for node in (each.node for piece in pieces for load in piece.loads() for each in load.with_indexes()):
-                    if self._graph.nodes[node].op in ("call", "partials") and node != computing:
+                    if self._graph.nodes[node].op == "call":
                         self._store(node)
-                return pieces
+                return self._sooner(pieces, ref, slot, target, computing)
+
+    def _sooner(self, pieces: list[Piece], ref: Ref, slot: int, target: Affine, computing: int | None) -> list[Piece]:
+        """Totals of one size, such as a mean and a variance, come from one kernel rather than wait for each other."""
+        nodes, level = self._graph.nodes, max(map(self._level, pieces), default=0)
+        awaited = {x.node for piece in pieces for x in piece.loads() if self._levels.get(x.node) == level - 1}
+        count = math.prod(ref.shape)
+        if not awaited or not all(x in self._totals and math.prod(nodes[x].shape) == count for x in awaited):
+            return pieces
+        with self._lowering.without(awaited), contextlib.suppress(MustStore):
+            found = self._lowering.pieces(ref, slot, target, computing)
+            if all(nesting_of(piece) is not None and self._level(piece) < level for piece in found):
+                return found
+        return pieces
 
     def _store(self, index: int) -> None:
         node = self._graph.nodes[index]
-        if index in self._lowering.local:  # it is stored, and computing it again has not worked out
-            self._lowering.local.remove(index)
-            self._lowering.store(index)
         if index in self._levels or node.op == "input":
             return
         if node.op == "call":
@@ -190,8 +218,6 @@ class _Planner:
                 level = self._add(self._lower(arg, slot, Affine(origin + offset, strides), None), level + 1)
         self._levels[index] = level
         self._lowering.store(index)
-        if node.op == "reduce" and index not in self._lowering.completing:
-            self._lowering.local.add(index)
 
     def _home(self, index: int) -> tuple[int, int]:
         node = self._graph.nodes[index]
@@ -331,7 +357,9 @@ class _Planner:
             operand("an index", x, limit=n, outside=outside) for x, (_, n, outside) in zip(indexes, rules, strict=True)
         )
         places = tuple((slot, view.pointer) for slot, view in itertools.chain(reads, written, indexes))
-        batch = 2 * level + self._writes_an_argument(piece) if is_part or nesting.row else None
+        batch = (
+            2 * level + self._writes_an_argument(piece) if is_part or nesting.row or math.prod(box) <= _SMALL else None
+        )
         layout = Layout(box, tuple(inputs), tuple(outputs), tuple(checked))
         stored = {self._homes[index][0]: index for index in self._lowering.stored}
         causes = tuple(dict.fromkeys(self._cause(stored[x.slot]) for x in written if x.slot in stored))
@@ -342,9 +370,7 @@ class _Planner:
         where = f" at {line[0]}:{line[1]}" if line else ""
         if node.op == "partials":
             return f"The reduction{where} spans many blocks, so a later kernel combines their {node.shape[0]} shares."
-        if node.op == "reduce":
-            return f"The reduction{where} is stored, since what reads it runs over other axes."
-        return f"The array{where} is stored, since what reads it needs it whole."
+        return f"The array{where} is stored, since what reads it runs over other axes, or needs it whole."
 
     def _idle(self) -> KernelStep:
         """A kernel over no elements, so that every call has a plan."""

@@ -48,10 +48,10 @@ KG_INLINE void write(const Params& p, int k, const Spot& spot, const Pack& pack)
 }
 
 // A block's share of the totals at a spot.
-template <int LANES> KG_INLINE void write_share(const Params& p, int k, const Spot& spot, Index before, const Word (&words)[LANES]) {
+template <int LANES> KG_INLINE void write_share(const Params& p, int k, const Spot& spot, Index share, const Word (&words)[LANES]) {
   KG_UNROLL for (int lane = 0; lane < LANES; ++lane) if (lane < spot.lanes) {
     const u64 word = words[lane];
-    store_aligned(address(p, k, before + offset_of(p, k, spot.i + lane)), itemsize(k), {{(unsigned)word, (unsigned)(word >> 32)}});
+    store_aligned(address(p, k, offset_of(p, k, spot.i + lane)) + (long long)share * p.tiling.apart * itemsize(k), itemsize(k), {{(unsigned)word, (unsigned)(word >> 32)}});
   }
 }
 
@@ -145,7 +145,7 @@ struct Member {
     compute<LAST + 1>(held.of_row[0], p.scalars, known, kept[0], unused);
     FOR_OUTPUTS(k) if (member == 0) {
       if (level_of(k) == ROW && share == 0) write(p, k, held.head[0], held.of_row[0][k]);
-      if (level_of(k) == PARTIAL && SPLIT) write_share(p, k, held.head[0], share * p.tiling.count, totals[total_written(k)]);
+      if (level_of(k) == PARTIAL && SPLIT) write_share(p, k, held.head[0], share, totals[total_written(k)]);
     }
   }
 };
@@ -186,7 +186,7 @@ KG_INLINE void run(const Params& p, unsigned block) {  // for a kernel that has 
     FOR_OUTPUTS(k) if (level_of(k) == PARTIAL) FOR_PACKS(u) {
       auto& words = me.columns[u * OVER_ROWS][total_written(k)];
       total_of_columns<MEMBERS>(total_written(k), words);
-      if (beside == 0) write_share(p, k, held.spots[u], block * p.tiling.length, words);
+      if (beside == 0) write_share(p, k, held.spots[u], block, words);
     }
   }
 }

@@ -11,7 +11,7 @@ from kgauge.errors import KgaugeError
 from kgauge.fusion.frontends.frontend import Refusal, Spec
 from kgauge.fusion.frontends.recording import Recording, Result, explained
 from kgauge.fusion.frontends.torch.stand_in import TracedTensor
-from kgauge.fusion.ir.tensors import ELEMENTWISE, Ref, TensorGraph
+from kgauge.fusion.ir.tensors import Ref, TensorGraph
 
 
 class Backward(NamedTuple):
@@ -95,12 +95,7 @@ class TracedGradients:
 
 
 def _totals_read(graph: TensorGraph, forward: Sequence[int], roots: Sequence[Ref]) -> list[int]:
-    """The forward pass's reductions that `roots` need; or, as with a norm's scale, what it makes of them alone."""
-    small: set[int] = set()
-    for index in forward:
-        node = graph.nodes[index]
-        sizes = {math.prod(graph.nodes[arg.node].shape) for arg in node.args if arg.node in small}
-        if node.op == "reduce" or (node.op in ELEMENTWISE and math.prod(node.shape) in sizes):
-            small.add(index)
+    """Those of the forward pass that `roots` need."""
+    small = graph.totals(forward)
     cut = graph.replaced({index: graph.nodes[index]._replace(args=()) for index in small})
     return sorted(small.intersection(cut.needed_by(roots)))

@@ -32,6 +32,8 @@ from kgauge.runtime.arrays.torch import from_torch_dtype, torch_device
 from kgauge.runtime.arrays.view import ArrayView
 
 _SHAPED = STRUCTURAL | REDUCTIONS | NORMS | LOSSES
+REDUCING = frozenset((*REDUCTIONS, *NORMS, *LOSSES, "_fused_rms_norm"))  # torch takes the last apart
+KNOWN = frozenset((*STRUCTURAL, *REDUCING, *ELEMENTWISE, *RANDOM))
 _MAX_LITERAL = 64  # elements of a tensor that the function makes from a list
 _DECOMPOSED = {"rot90", "diagonal_backward", "diag_embed", "pixel_shuffle", "pixel_unshuffle", "channel_shuffle"}
 _LAZY_VIEWS = {"_neg_view", "_conj", "view_as_real", "view_as_complex"}  # they change values, which strides cannot say

@@ -1,0 +1,123 @@
+"""torch's private names around `torch.compile`. Tried with torch 2.11 and 2.13. The backend needs all of them."""
+
+import functools
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+Boxed = Callable[[list[Any]], Sequence[Any]]
+"""A compiled graph. It empties the list of its arguments, so that each is freed at its last use."""
+
+
+def through_aot_autograd(
+    module: Any, inputs: Sequence[Any], decomposed: Collection[str], compile_graph: Callable[[Any, str], Boxed]
+) -> Any:
+    """`compile_graph` takes a graph of ATen operators, and "forward", "backward" or "inference"."""
+    import torch
+    from torch._decomp import get_decompositions
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._functorch.partitioners import min_cut_rematerialization_partition
+
+    def compiler(kind: str, graph: Any, inputs: Sequence[Any]) -> Boxed:
+        compiled = compile_graph(graph, kind)
+        vars(compiled)["_boxed_call"] = True
+        return compiled
+
+    backend = aot_autograd(
+        fw_compiler=functools.partial(compiler, "forward"),
+        bw_compiler=functools.partial(compiler, "backward"),
+        inference_compiler=functools.partial(compiler, "inference"),
+        partition_fn=min_cut_rematerialization_partition,
+        decompositions=get_decompositions([getattr(torch.ops.aten, name) for name in decomposed]),
+        keep_inference_input_mutations=True,
+    )
+    with torch._functorch.config.patch(donated_buffer=False):  # none is reused, and they would rule out retain_graph
+        return backend(module, inputs)
+
+
+def hint_of(size: Any) -> int | None:
+    """A symbolic size in the call being compiled, without a guard on it. None if it depends on data."""
+    found: int | None = size if isinstance(size, int) else getattr(getattr(size, "node", None), "hint", None)
+    return found
+
+
+def restrider() -> Callable[..., Any]:
+    """Takes a tensor, a shape, strides, and an offset from the tensor's own. It skips the dispatcher."""
+    import torch
+
+    found: Callable[..., Any] = torch._C._dynamo.guards._reinterpret_tensor
+    return found
+
+
+def direct_call(operator: Any) -> Callable[..., Any]:
+    """What calling the operator calls, where that is all it does."""
+    import torch
+
+    found: Callable[..., Any] = operator._op if type(operator) is torch._ops.OpOverload else operator
+    return found
+
+
+def is_operator(target: Any) -> bool:
+    import torch
+
+    return isinstance(target, torch._ops.OpOverload)
+
+
+def copy_each(targets: Sequence[Any], sources: Sequence[Any]) -> None:
+    import torch
+
+    torch._foreach_copy_(targets, sources)
+
+
+def version_of(tensor: Any) -> int:
+    return int(tensor._version)
+
+
+def keeps_graph() -> bool:
+    """Whether the backward pass that is running retains its graph."""
+    import torch
+
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
+
+
+def why_no_cuda_graph(module: Any) -> str | None:
+    from torch._dynamo.backends.cudagraphs import get_device_node_mapping
+    from torch._inductor.cudagraph_utils import check_multiple_devices_or_any_cpu_nodes
+    from torch._inductor.utils import get_first_incompatible_cudagraph_node
+
+    if node := get_first_incompatible_cudagraph_node(module):
+        return f"{node.target} cannot be captured"
+    found: str | None = check_multiple_devices_or_any_cpu_nodes(get_device_node_mapping(module))
+    return found
+
+
+def replayed(run: Boxed, module: Any, kind: str, device: int, written: Sequence[int]) -> Boxed:
+    """Through torch's trees of CUDA graphs, which share one pool and know which results are still alive."""
+    import torch
+    from torch._dynamo.backends.cudagraphs import get_stack_traces
+    from torch._inductor.cudagraph_trees import cudagraphify_impl
+    from torch._inductor.cudagraph_utils import get_placeholder_info
+    from torch._inductor.utils import count_tangents
+
+    if kind == "backward":
+        static = list(range(count_tangents(module)))
+    else:
+        static = list(torch._guards.TracingContext.get().fw_metadata.static_input_indices)
+    traces, placeholders = get_stack_traces(module), tuple(get_placeholder_info(module.graph))
+
+    def call(args: list[Any]) -> Sequence[Any]:
+        if not made:
+            options = {"is_backward": kind == "backward", "is_inference": kind == "inference", "device_index": device}
+            more = {"stack_traces": traces, "placeholders": placeholders, "mutated_input_idxs": tuple(written)}
+            made.append(cudagraphify_impl(lambda args: list(run(args)), args, static, **options, **more))
+        return made[0](args)
+
+    made: list[Boxed] = []
+    return call
+
+
+def begin_backward(device: int) -> None:
+    """Tells those trees that a backward pass runs outside them, so that the next step may reuse their memory."""
+    from torch._inductor.cudagraph_trees import get_manager
+
+    if manager := get_manager(device, create_if_none_exists=False):
+        manager.set_to_running_backward()

@@ -1,0 +1,313 @@
+"""`torch.compile(backend="kgauge")` against eager."""
+
+import copy
+import logging
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import kgauge as kg
+from kgauge.fusion.backend import graphs, regions
+
+from processes import run_python
+
+
+@pytest.fixture(autouse=True)
+def fresh_dynamo():
+    torch._dynamo.reset()
+    torch.manual_seed(0)
+
+
+def compiled(model, **options):
+    return torch.compile(model, backend=kg.torch_backend, fullgraph=True, **options)
+
+
+def step(model, run, *args, **kwargs):
+    """The loss, the gradients and the buffers."""
+    model.zero_grad()
+    loss = run(*args, **kwargs)
+    loss = loss.loss if hasattr(loss, "loss") else loss.float().square().mean()
+    loss.backward()
+    return loss, [p.grad for p in model.parameters()], list(model.buffers())
+
+
+def assert_trains_as_eager(model, *args, tolerance=1e-4, **kwargs):
+    twin = copy.deepcopy(model)
+    ours, eager = (
+        step(model, torch.compile(model, backend=kg.torch_backend), *args, **kwargs),
+        step(twin, twin, *args, **kwargs),
+    )
+    torch.testing.assert_close(ours, eager, rtol=tolerance, atol=tolerance)
+
+
+class Block(nn.Module):
+    def __init__(self, checkpointed=False, dropout=0.0):
+        super().__init__()
+        self.gate, self.up, self.down = nn.Linear(16, 32), nn.Linear(16, 32), nn.Linear(32, 16)
+        self.weight, self.checkpointed, self.dropout = nn.Parameter(torch.rand(16)), checkpointed, dropout
+
+    def branch(self, x):
+        x = self.weight * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6))
+        return self.down(F.dropout(F.silu(self.gate(x)) * self.up(x), self.dropout))
+
+    def forward(self, x):
+        return x + (checkpoint(self.branch, x, use_reentrant=False) if self.checkpointed else self.branch(x))
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_identical_layers_share_kernels_that_are_named_after_their_operators(device, checkpointed, launches):
+    model = nn.Sequential(*(Block(checkpointed) for _ in range(4))).to(device)
+    assert_trains_as_eager(model, torch.randn(6, 16, device=device))
+    assert launches.count("kg_silu_mul_vector") == 4 and launches.count("kg_add_pow_mean_rsqrt_mul_rows") >= 3
+    assert len(launches) <= 4 * 9 and len(set(launches)) <= 12
+
+
+def test_the_log_says_what_was_fused_and_what_was_not_by_line(caplog):
+    def function(x):
+        y = x.sin().softmax(-1)
+        return y.cumsum(0)
+
+    with caplog.at_level(logging.INFO, "kgauge"):
+        compiled(function)(torch.ones(3, 8))
+    line = function.__code__.co_firstlineno
+    assert [record.getMessage() for record in caplog.records if record.name == "kgauge"] == [
+        f"Fused sin, amax, sub, exp, sum, div at {__file__}:{line + 1} into 1 kernel (rows)",
+        f"Left cumsum at {__file__}:{line + 2} to torch: it is not an operator that fuse knows",
+    ]
+
+
+def test_an_operator_that_the_compiler_refuses_costs_only_itself(launches):
+    def function(x, index):
+        return x.exp().scatter(0, index, x + 1).sin()
+
+    args = torch.randn(4, 4), torch.tensor([[0, 1, 2, 3], [3, 2, 1, 0]])
+    torch.testing.assert_close(compiled(function)(*args), function(*args))
+    assert launches == ["kg_exp_add_vector", "kg_sin_vector"]
+
+
+def test_a_trace_and_a_kernels_text_lead_back_to_the_models_line(device):
+    def function(x):
+        return (x.cos() + 1).sum(-1)
+
+    run, x, line = compiled(function), torch.ones(3, 64, device=device), function.__code__.co_firstlineno + 1
+    run(x)
+    with kg.trace(ops=True) as t:
+        run(x)
+    rows = t.activity()
+    assert [
+        (file, at) for name, file, at in zip(rows["name"], rows["file"], rows["line"], strict=True) if "kg_cos" in name
+    ] == [(__file__, line)]
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=["NCHW", "NHWC"])
+def test_batch_norm_with_its_running_statistics(device, layout):
+    model = nn.Sequential(nn.Conv2d(3, 8, 1, bias=False), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2)).to(
+        device, memory_format=layout
+    )
+    x = torch.randn(16, 3, 20, 20, device=device).contiguous(memory_format=layout)
+    assert_trains_as_eager(model, x, tolerance=2e-3)
+    with torch.no_grad():
+        torch.testing.assert_close(compiled(model.eval())(x), model(x), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["Qwen3", "ViT"])
+def test_a_model_of_transformers(device, family):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    if family == "Qwen3":
+        config = transformers.Qwen3Config(**sizes, num_key_value_heads=1, head_dim=16, vocab_size=96, use_cache=False)
+        model, inputs = (
+            transformers.Qwen3ForCausalLM(config),
+            dict.fromkeys(("input_ids", "labels"), torch.randint(96, (2, 12))),
+        )
+    else:
+        model = transformers.ViTForImageClassification(transformers.ViTConfig(**sizes, image_size=16, patch_size=8))
+        inputs = {"pixel_values": torch.randn(2, 3, 16, 16), "labels": torch.tensor([0, 1])}
+    assert_trains_as_eager(model.to(device), tolerance=1e-3, **{name: x.to(device) for name, x in inputs.items()})
+
+
+def test_autocast(device):
+    with torch.autocast(device, torch.bfloat16):
+        assert_trains_as_eager(Block().to(device), torch.randn(6, 16, device=device), tolerance=2e-2)
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_dropout_follows_the_seed_and_has_one_mask_for_both_passes(device, checkpointed):
+    def noisy(x):
+        return F.dropout(x * 3, 0.25)
+
+    run = compiled((lambda x: checkpoint(noisy, x, use_reentrant=False)) if checkpointed else noisy)
+    x, found = torch.ones(4096, device=device, requires_grad=True), []
+    for seed in (1, 1, 2):
+        torch.manual_seed(seed)
+        found.append(y := run(x))
+        torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], y)
+    assert torch.equal(*found[:2]) and not torch.equal(*found[1:]) and abs((y == 0).float().mean() - 0.25) < 0.03
+
+
+def test_a_growing_length_compiles_nothing_again(device, launches):
+    def attend(cache, token):
+        cache = torch.cat((cache, token * 2), 1)
+        return cache, (cache @ token.mT / cache.shape[1]).softmax(1)
+
+    run, cache, programs = compiled(attend, dynamic=True), torch.randn(2, 33, 8, device=device), regions.Region
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for length in range(20):
+            token = torch.randn(2, 1, 8, device=device)
+            found = run(cache, token)
+            torch.testing.assert_close(found, attend(cache, token))
+            cache = found[0]
+            if length == 4:
+                before = graphs.load.cache_info().misses
+    assert graphs.load.cache_info().misses == before and len(launches) == 40
+
+
+def test_dynamic_shapes_in_training(device):
+    model = Block().to(device)
+    run, twin = compiled(model, dynamic=True), copy.deepcopy(model)
+    for rows in (6, 7):
+        x = torch.randn(rows, 16, device=device)
+        torch.testing.assert_close(step(model, run, x), step(twin, twin, x))
+
+
+def test_a_static_cache_is_written_in_place(device):
+    def write(cache, position, token):
+        cache.index_copy_(1, position, token + 1)
+        position += 1
+        return cache.sum(1)
+
+    run, token = compiled(write), torch.randn(2, 1, 8, device=device)
+    ours, eager = ([torch.zeros(2, 16, 8, device=device), torch.tensor([3], device=device)] for _ in range(2))
+    torch.testing.assert_close((run(*ours, token), ours), (write(*eager, token), eager))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        run(*ours, token)
+    names = {event.name for event in profile.events()}
+    assert names & {"aten::index_copy_", "aten::index_put_"} and not names & {"aten::index_copy", "aten::index_put"}
+
+
+def test_the_backend_keeps_the_order_of_mutations_and_aliases():
+    def function(x):
+        before = x.sin() * 2
+        x.add_(1)
+        same = x.to(x.dtype)
+        after = same * 3 + before
+        same.mul_(2)
+        with torch.no_grad():
+            noise = F.dropout(after, 1.0, training=True) + after.relu()
+        return after + x, noise, F.relu(x - 3, inplace=True)
+
+    x = torch.randn(6)
+    copy = x.clone()
+    torch.testing.assert_close(torch.compile(function, backend=kg.torch_backend, fullgraph=True)(x), function(copy))
+    assert torch.equal(x, copy)
+
+
+def test_a_misaligned_input_is_planned_again(device):
+    run, memory = compiled(lambda x: (x * 2).sum(-1)), torch.randn(300, device=device)
+    for start in (0, 1):
+        x = memory[start : start + 256].view(4, 64)
+        torch.testing.assert_close(run(x), (x * 2).sum(-1))
+
+
+def test_a_buffer_is_freed_at_its_last_use():
+    seen = []
+
+    @torch.library.custom_op("kgauge_tests::look", mutates_args=())
+    def look(x: torch.Tensor) -> torch.Tensor:
+        assert all(earlier.expired() for earlier in seen)
+        seen.append(torch.multiprocessing.reductions.StorageWeakRef(x.untyped_storage()))
+        return x + 1
+
+    look.register_fake(torch.empty_like)
+    assert compiled(lambda x: look(look(look(x.abs()).abs()).abs()))(torch.zeros(4)).tolist() == [3] * 4
+    assert len(seen) == 3
+
+
+def test_a_second_derivative(device):
+    model, x = Block().to(device), torch.randn(6, 16, device=device, requires_grad=True)
+    found = []
+    for run in (compiled(model), model):
+        (slope,) = torch.autograd.grad(run(x * 2).square().sum(), x, create_graph=True)
+        found.append(torch.autograd.grad(slope.square().sum(), (x, *model.parameters())))
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
+
+
+def test_a_second_derivative_has_the_first_ones_dropout(device):
+    x = torch.rand(256, device=device, requires_grad=True)
+    y = compiled(lambda x: F.dropout(x, 0.5) ** 3)(x)
+    (slope,) = torch.autograd.grad(y.sum(), x, create_graph=True)
+    torch.testing.assert_close(torch.autograd.grad(slope.sum(), x)[0], (y != 0) * 48 * x)
+
+
+def test_a_second_derivative_that_eager_cannot_repeat_is_refused():
+    x = torch.rand(256, requires_grad=True)
+    y = compiled(lambda x: x * x * torch.randn_like(x))(x)
+    with pytest.raises(kg.FuseError, match="second derivative"):
+        torch.autograd.grad(y.sum(), x, create_graph=True)
+
+
+def test_a_graph_can_be_retained():
+    model, x = Block(), torch.randn(6, 16, requires_grad=True)
+    y = compiled(model)(x).sum()
+    torch.testing.assert_close(*(torch.autograd.grad(y, x, retain_graph=True) for _ in range(2)))
+
+
+def test_options_go_to_fuse_and_max_autotune_tunes(launches, tmp_path, monkeypatch):
+    x = torch.randn(64, 64)
+    assert torch.equal(compiled(lambda x: x * 2 + 1, options={"schedule": "bulk"})(x), x * 2 + 1)
+    assert launches == ["kg_mul_add_bulk"]
+    tuned = []
+    monkeypatch.setattr(regions, "fastest", lambda *args, real=regions.fastest: tuned.append(real(*args)) or tuned[-1])
+    torch.testing.assert_close(compiled(lambda x: x.amax(-1), mode="max-autotune")(x), x.amax(-1))
+    assert "Tuning found" in tuned[0][0].plan.reason
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"), [({"mode": "quick"}, "reduce-overhead"), ({"options": {"speed": 1}}, "speed")]
+)
+def test_an_unknown_mode_or_option_is_named(given, cause):
+    with pytest.raises(torch._dynamo.exc.BackendCompilerFailed, match=f"InputError.*{cause}"):
+        compiled(torch.sin, **given)(torch.ones(1))
+
+
+def test_reduce_overhead(device):
+    model = nn.Sequential(Block(), Block()).to(device)
+    run, twin = compiled(model, mode="reduce-overhead"), copy.deepcopy(model)
+    for _ in range(4):
+        x = torch.randn(6, 16, device=device)
+        torch.testing.assert_close(step(model, run, x), step(twin, twin, x))
+    if device == "cuda":
+        from torch._inductor.cudagraph_trees import get_manager
+
+        assert len(list(get_manager(0).get_roots())) == 1
+
+
+DDP = """
+import copy, os, sys, torch, kgauge as kg
+import torch.distributed as dist
+
+def work(rank, path):
+    dist.init_process_group("gloo", init_method="file://" + path, rank=rank, world_size=2)
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(*(layer for _ in range(2) for layer in (torch.nn.Linear(600, 600), torch.nn.LayerNorm(600))))
+    twin, x = copy.deepcopy(model), torch.randn(2, 4, 600)
+    run = torch.compile(torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1), backend=kg.torch_backend)
+    run(x[rank]).sin().mean().backward()
+    twin(x).sin().mean().backward()
+    torch.testing.assert_close([p.grad for p in model.parameters()], [p.grad for p in twin.parameters()])
+    dist.destroy_process_group()
+
+if (child := os.fork()) == 0:
+    work(1, sys.argv[1])
+    os._exit(0)
+work(0, sys.argv[1])
+print(os.waitpid(child, 0)[1])
+"""
+
+
+def test_two_ranks_average_their_gradients(tmp_path):
+    done = run_python("-c", DDP, tmp_path / "store", env={"GLOO_SOCKET_IFNAME": "lo"})
+    assert done.stdout == "0\n", done.stderr[-3000:]
