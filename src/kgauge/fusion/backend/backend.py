@@ -68,7 +68,7 @@ def torch_backend(
         Rerun(module.forward, args, vars(last).pop("masks", ())).attach(results)
         return results
 
-    return call if trains else compiled  # type: ignore[no-any-return]
+    return call if trains else compiled
 
 
 def _after(first: Callable[[], None], run: compat.Boxed) -> compat.Boxed:

@@ -13,8 +13,8 @@ from kgauge.compat import torch_compile as compat
 from kgauge.fusion.backend.grouping import Group, grouped
 from kgauge.fusion.backend.mutations import copies_back
 from kgauge.fusion.backend.nodes import is_view, line_of, name_of, objection_to, sources_of, tensors_of
-from kgauge.fusion.backend.program import Program
-from kgauge.fusion.backend.regions import REFUSALS, Extract, Region
+from kgauge.fusion.backend.regions import REFUSALS, Extract, FusedRegion
+from kgauge.fusion.backend.script import Script
 from kgauge.fusion.ir.graph import Line
 from kgauge.fusion.launch.launcher import load
 from kgauge.fusion.plan import FuseOptions
@@ -37,12 +37,12 @@ def compiled(module: Any, options: FuseOptions) -> compat.Boxed:
     nodes = [x for x in module.graph.nodes if x.op != "placeholder" and x not in late and not is_view(x)]
     objections = {node: objection_to(node, device) for node in nodes}
     ordinal = HOST if device is None or device.type == "cpu" else device.index
-    known: dict[str, Region | Exception] = {}
+    known: dict[str, FusedRegion | Exception] = {}
 
-    def region_of(extract: Extract) -> Region | Exception:
+    def region_of(extract: Extract) -> FusedRegion | Exception:
         if extract.key not in known:
             try:
-                known[extract.key] = Region(extract, ordinal, options)
+                known[extract.key] = FusedRegion(extract, ordinal, options)
             except REFUSALS as error:
                 known[extract.key] = error
         return known[extract.key]
@@ -50,19 +50,19 @@ def compiled(module: Any, options: FuseOptions) -> compat.Boxed:
     while True:
         groups = grouped(nodes, {node for node in nodes if not objections[node]})
         extracts = _extracts(groups, late)
-        regions = {group: (x, found) for group, x in extracts.items() if isinstance(found := region_of(x), Region)}
+        regions = {group: (x, found) for group, x in extracts.items() if isinstance(found := region_of(x), FusedRegion)}
         if len(regions) == len(extracts):
             break
         for group in extracts.keys() - regions.keys():
             alone = {node: region_of(_alone(node)) for node in group.nodes if node.target is not operator.getitem}
-            refused = {node: error for node, error in alone.items() if isinstance(error, Exception)}
+            refused: dict[Any, object] = {node: error for node, error in alone.items() if isinstance(error, Exception)}
             for node, error in (refused or dict.fromkeys(alone, region_of(extracts[group]))).items():
                 objections |= dict.fromkeys((node, *_items_of(node)), str(error))
     _report(groups, regions, objections)
     programs = {plan._program for _, region in regions.values() for plan in region.binding.plan.kernels if plan.grid}
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         list(pool.map(lambda program: load(platform_on(ordinal), program), programs))
-    return Program(module, device).written(groups, regions, copies)
+    return Script(module, device).written(groups, regions, copies)
 
 
 def lazily(module: Any, options: FuseOptions) -> compat.Boxed:
@@ -93,7 +93,9 @@ def _alone(node: Any) -> Extract:
     return Extract([node, *_items_of(node)], _items_of(node) or [node])
 
 
-def _report(groups: Sequence[Group], regions: dict[Group, tuple[Extract, Region]], objections: dict[Any, Any]) -> None:
+def _report(
+    groups: Sequence[Group], regions: dict[Group, tuple[Extract, FusedRegion]], objections: dict[Any, Any]
+) -> None:
     if not _log.isEnabledFor(logging.INFO):
         return
 

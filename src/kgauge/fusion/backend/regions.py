@@ -31,7 +31,7 @@ from kgauge.runtime.dtypes import INT64
 from kgauge.runtime.registry import platform_on
 
 REFUSALS = FuseError, InputError, ScheduleError
-_RESHAPES = torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default
+_RESHAPES = "aten.view.default", "aten._unsafe_view.default"
 _UNNAMED = {"getitem", "_to_copy", "clone"}
 _log = logging.getLogger("kgauge")
 
@@ -67,15 +67,12 @@ class Extract:
         values = {node: _Value(k) for k, node in enumerate((*self.inputs, *steps))}
         self.outputs = [node for node in nodes if node in wanted]
         self.results = [values[node].number for node in self.outputs]
-        # A trace's own layouts may differ from the graph's, and need a copy where that has none.
-        self.instructions = [
-            _Instruction(
-                torch.reshape if x.target in _RESHAPES else x.target,
-                *fx.node.map_arg((x.args, x.kwargs), values.__getitem__),
-                line_of(x),
-            )
-            for x in steps
-        ]
+        self.instructions: list[_Instruction] = []
+        for node in steps:
+            args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+            # A trace's own layouts may differ from the graph's, and need a copy where that has none.
+            target = torch.reshape if str(node.target) in _RESHAPES else node.target
+            self.instructions.append(_Instruction(target, args, kwargs, line_of(node)))
         self.names = list(dict.fromkeys(name_of(node) for node in nodes if node.target is not operator.getitem))
         self.is_static = all(map(is_static, (*self.inputs, *self.outputs)))
         self.examples, self.layouts = ([_example(value_of(x)) for x in side] for side in (self.inputs, self.outputs))
@@ -90,7 +87,7 @@ def _example(value: Any) -> Any:
     return ArrayView(0, shape, strides, from_torch_dtype(value.dtype), HOST if value.is_cpu else value.device.index)
 
 
-class Region:
+class FusedRegion:
     """Making one plans it for the layouts that its graph was compiled for. It raises one of `REFUSALS`."""
 
     def __init__(self, extract: Extract, device: int, options: FuseOptions) -> None:

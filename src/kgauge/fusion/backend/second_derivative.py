@@ -39,7 +39,7 @@ class Rerun:
         self._numbers: dict[int, int] = {}  # a result's position, and its number among the node's
 
     def attach(self, results: Sequence[Any]) -> None:
-        nodes = [getattr(x, "grad_fn", None) for x in results]
+        nodes: list[Any] = [getattr(x, "grad_fn", None) for x in results]
         if node := next((x for x in nodes if type(x).__name__ == "CompiledFunctionBackward" and not x.metadata), None):
             node.metadata["kgauge"] = True  # so that a graph which merely passes a result on does not claim it
             self._numbers = {k: results[k].output_nr for k, x in enumerate(nodes) if x is node}

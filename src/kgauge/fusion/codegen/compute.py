@@ -6,7 +6,7 @@ NVRTC does not reliably share equal expressions between lanes, so whatever they 
 import re
 from collections.abc import Iterable, Sequence
 
-from kgauge.fusion.codegen.lowering import Lowered, Reading, Statement, c_type, lower
+from kgauge.fusion.codegen.lowering import InputForms, Lowered, Statement, c_type, lower
 from kgauge.fusion.ir.graph import Graph, Line
 
 OWN_LINES = "#line"
@@ -18,9 +18,9 @@ def lookup(result: str, name: str, values: Sequence[object]) -> str:
     return f"KG_INLINE constexpr {result} {name}(int k) {{ return {cases}{values[-1]}; }}"
 
 
-def pointwise_function(graph: Graph, reading: Reading, eager_rounding: bool) -> list[str]:
-    lowered, shared = lower(graph, reading, eager_rounding=eager_rounding), same_in_all_lanes(graph, reading)
-    before, inside, after = results(graph, lowered, reading, range(len(graph.outputs)))
+def pointwise_function(graph: Graph, forms: InputForms, eager_rounding: bool) -> list[str]:
+    lowered, shared = lower(graph, forms, eager_rounding=eager_rounding), same_in_all_lanes(graph, forms)
+    before, inside, after = results(graph, lowered, forms, range(len(graph.outputs)))
     return [
         f"constexpr int OPERATIONS = {len(lowered.statements)};",
         "KG_INLINE void compute(Pack* packs, const Scalars& scalars) {",
@@ -32,10 +32,10 @@ def pointwise_function(graph: Graph, reading: Reading, eager_rounding: bool) -> 
     ]
 
 
-def same_in_all_lanes(graph: Graph, reading: Reading) -> set[int]:
+def same_in_all_lanes(graph: Graph, forms: InputForms) -> set[int]:
     found: set[int] = set()
     for index, node in enumerate(graph.nodes):
-        is_uniform = node.value in reading.uniform and node.value not in reading.counting
+        is_uniform = node.value in forms.uniform and node.value not in forms.counting
         if node.op == "reduce" or (is_uniform if node.op == "input" else found.issuperset(node.args)):
             found.add(index)
     return found
@@ -50,9 +50,9 @@ def lane_loop(body: Sequence[str], lanes: str = "VECTOR") -> list[str]:
     return [f"  KG_UNROLL for (int lane = 0; lane < {lanes}; ++lane) {{", *body, "  }"] if body else []
 
 
-def results(graph: Graph, lowered: Lowered, reading: Reading, outputs: Sequence[int]) -> tuple[list[str], ...]:
+def results(graph: Graph, lowered: Lowered, forms: InputForms, outputs: Sequence[int]) -> tuple[list[str], ...]:
     """What packs these outputs: before a loop over lanes, inside it, and after it."""
-    single = {k for k in outputs if len(graph.sources("input")) + k in reading.uniform}
+    single = {k for k in outputs if len(graph.sources("input")) + k in forms.uniform}
     return (
         [f"  {c_type(graph.nodes[graph.outputs[k]].dtype)} out{k}[{1 if k in single else 'VECTOR'}];" for k in outputs],
         [f"    {'if (!lane) ' * (k in single)}out{k}[lane] = v{lowered.results[k]};" for k in outputs],

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from kgauge.errors import FuseError
 from kgauge.fusion.codegen.compute import OWN_LINES, lookup, pointwise_function
-from kgauge.fusion.codegen.lowering import Reading, c_type
+from kgauge.fusion.codegen.lowering import InputForms, c_type
 from kgauge.fusion.codegen.stages import Stages
 from kgauge.fusion.ir.graph import Graph
 from kgauge.fusion.ir.reductions import Level
@@ -116,7 +116,7 @@ def _part(graph: Graph, variant: _Variant, options: CodeOptions) -> list[str]:
     scalars = [f"alignas(8) {c_type(dtype)} s{index};" for index, dtype in enumerate(graph.sources("scalar"))]
     tiling = [f"{'Divisor' if divides else 'Index'} {field};" for field, divides in variant.tiling]
     itemsizes, accesses, sources, masks, outsides = zip(*variant.operands, strict=True)
-    reading = Reading(
+    forms = InputForms(
         [k for k, access in enumerate(accesses) if access == "UNIFORM"],
         [k for k, source in enumerate(sources) if source == "COUNTING"],
     )
@@ -137,11 +137,9 @@ def _part(graph: Graph, variant: _Variant, options: CodeOptions) -> list[str]:
         lookup("int", "bytes_before", [0, *itertools.accumulate(staged_sizes)]),
         "",
         *(
-            Stages(graph, reading, variant.levels, dict(variant.constants), options.eager_rounding).text(
-                variant.streamed
-            )
+            Stages(graph, forms, variant.levels, dict(variant.constants), options.eager_rounding).text(variant.streamed)
             if variant.levels
-            else pointwise_function(graph, reading, options.eager_rounding)
+            else pointwise_function(graph, forms, options.eager_rounding)
         ),
         "",
         "#include <kgauge/pointwise/access.cuh>",

@@ -40,7 +40,7 @@ def c_type(dtype: DType) -> str:
     return ("signed " if dtype.kind == "i" else "unsigned ") + _INTEGER_TYPES[dtype.itemsize]
 
 
-class Reading(NamedTuple):
+class InputForms(NamedTuple):
     """How a kernel hands values to its graph."""
 
     uniform: Collection[int]  # the operands with one value for all lanes
@@ -49,7 +49,7 @@ class Reading(NamedTuple):
     divisors: Collection[int] = ()  # the divisions whose divisor many elements share
 
 
-def lower(graph: Graph, reading: Reading, *, eager_rounding: bool) -> Lowered:
+def lower(graph: Graph, forms: InputForms, *, eager_rounding: bool) -> Lowered:
     """A node is computed exactly, as eager would, or relaxed: unrounded and with fast approximations; or both."""
     wanted: list[set[bool]] = [set() for _ in graph.nodes]
     for index in graph.outputs:
@@ -77,14 +77,14 @@ def lower(graph: Graph, reading: Reading, *, eager_rounding: bool) -> Lowered:
         for exact in sorted(wanted[index]):
             source = unrounded if node.op == "bitcast" else values  # it rounds its operand itself
             operands = [source[arg, exact or _needs_exact_operands(node)] for arg in node.args]
-            if index in reading.divisors:
+            if index in forms.divisors:
                 operands[1] = stated(
                     node.args[1], f"kg::shared_divisor(v{operands[1]})", operands[1], kind="kg::SharedDivisor"
                 )
                 expression = f"kg::divide(v{operands[0]}, v{operands[1]})"
             else:
-                expression = reading.totals.get(index) or _expression(
-                    graph, node, [f"v{k}" for k in operands], exact, reading
+                expression = forms.totals.get(index) or _expression(
+                    graph, node, [f"v{k}" for k in operands], exact, forms
                 )
             value = unrounded[index, exact] = stated(index, expression, *operands)
             if index in read and _rounds(node, exact):
@@ -115,10 +115,10 @@ def _format(node: Node) -> str:
     return f"kg::{_FORMATS[node.dtype]}<{str(saturates).lower()}>"
 
 
-def _expression(graph: Graph, node: Node, operands: list[str], exact: bool, reading: Reading) -> str:
+def _expression(graph: Graph, node: Node, operands: list[str], exact: bool, forms: InputForms) -> str:
     if node.op == "input":
-        value = f"{_format(node)}::get(packs[{node.value}], {0 if node.value in reading.uniform else 'lane'})"
-        return value + " + lane" * (node.value in reading.counting)
+        value = f"{_format(node)}::get(packs[{node.value}], {0 if node.value in forms.uniform else 'lane'})"
+        return value + " + lane" * (node.value in forms.counting)
     if node.op == "scalar":
         return f"scalars.s{node.value}"
     if node.op == "constant":

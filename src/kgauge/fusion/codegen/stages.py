@@ -7,7 +7,7 @@ Stage LAST gives each element's results, and the terms of partial totals. The on
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from kgauge.fusion.codegen.compute import lane_loop, lookup, results, same_in_all_lanes, written
-from kgauge.fusion.codegen.lowering import Reading, c_type, literal, lower, operation
+from kgauge.fusion.codegen.lowering import InputForms, c_type, literal, lower, operation
 from kgauge.fusion.ir.graph import Graph, Node, constant_value
 from kgauge.fusion.ir.operators import OPERATORS
 from kgauge.fusion.ir.reductions import Level, Total, identity
@@ -21,7 +21,7 @@ class Stages:
     def __init__(
         self,
         graph: Graph,
-        reading: Reading,
+        forms: InputForms,
         levels: Sequence[Level],
         constants: Mapping[str, int],
         eager_rounding: bool,
@@ -42,9 +42,9 @@ class Stages:
             self._ready.append(max((self._ready[arg] for arg in node.args), default=0) + is_total)
         self._last = max(self._ready)
         self._across = bool(constants["ACROSS"])
-        self._of_pack = set() if self._across else same_in_all_lanes(graph, reading) - self._of_row
+        self._of_pack = set() if self._across else same_in_all_lanes(graph, forms) - self._of_row
         shared = self._of_row | self._of_pack
-        self._reading = reading._replace(
+        self._forms = forms._replace(
             totals={
                 index: _from_word(
                     graph.nodes[index],
@@ -60,12 +60,12 @@ class Stages:
                 and node.args[1] in shared
             },
         )
-        self._lowered = lower(graph, self._reading, eager_rounding=eager_rounding)
+        self._lowered = lower(graph, self._forms, eager_rounding=eager_rounding)
         self._statements = self._lowered.statements
         self._terms = {
             x.node: x.reads[0]
             for x in self._statements
-            if x.node in self._totals and x.expression == self._reading.totals[x.node]
+            if x.node in self._totals and x.expression == self._forms.totals[x.node]
         }
         few = constants["PACKS"] * constants["VECTOR"] <= _FEW_ELEMENTS
         self._worth_keeping = None if constants["LOOPS"] else 2 if few else _LIBRARY_CALL
@@ -170,7 +170,7 @@ class Stages:
                 self._stages_reading[operand] |= 1 << stage
         groups = [k for k in own if self._is_total(k, Level.GROUP)]
         loops = self._loops(own, there, groups, roots)
-        before, inside, after = results(self._graph, self._lowered, self._reading, outputs)
+        before, inside, after = results(self._graph, self._lowered, self._forms, outputs)
 
         def prepare() -> list[str]:
             body = [

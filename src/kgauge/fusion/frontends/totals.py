@@ -125,13 +125,13 @@ def place_of_extreme(combiner: str, x: Traced, axes: Axes) -> Traced:
     return reduced("minimum", computed(Expr("where", found, places, Fixed(identity("minimum", dtype))), dtype), axes)
 
 
-class Moments(NamedTuple):
+class Spread(NamedTuple):
     mean: Traced
     deviations: Traced
     variance: Traced
 
 
-def moments(x: Traced, axes: Axes, correction: Any = 0) -> Moments:
+def moments(x: Traced, axes: Axes, correction: Any = 0) -> Spread:
     """Around a rough mean. The pass that sums the squares also finds that one's error, and corrects for it."""
     n, rough = count(x, axes), quick_mean(_sample(x, axes), axes)
     deviations = computed(term(x) - rough)
@@ -140,7 +140,7 @@ def moments(x: Traced, axes: Axes, correction: Any = 0) -> Moments:
     freedom = max(n - correction, 0)
     variance = computed(Expr("maximum", squares, Fixed(0)) * (1 / freedom if freedom else math.inf))
     exact = computed(Expr("where", Expr("isinf", rough), rough, term(rough) + error))
-    return Moments(exact, computed(term(deviations) - error), variance)
+    return Spread(exact, computed(term(deviations) - error), variance)
 
 
 def _sample(x: Traced, axes: Axes) -> Traced:

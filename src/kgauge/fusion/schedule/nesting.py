@@ -12,7 +12,7 @@ _WARP = 32
 _MAX_TOTALS, _MAX_PARTIALS = 24, 4  # they live in registers, and pass through shared memory
 
 
-class Nesting(NamedTuple):
+class Nest(NamedTuple):
     row: frozenset[int] = frozenset()  # the axes of the widest reduction; none, in a pointwise kernel
     group: int | None = None  # the one of them that shorter reductions run along
     parts: int = 0  # the shares that partial totals are left in
@@ -24,7 +24,7 @@ class Nesting(NamedTuple):
         return Total(reduced.combiner, level)
 
 
-def nesting_of(piece: Piece) -> Nesting | None:
+def nesting_of(piece: Piece) -> Nest | None:
     """None if its reductions cross each other, or are too many."""
     reductions = piece.reductions()
     whole = sorted({x.axes for x in reductions if not x.parts}, key=len, reverse=True)
@@ -32,15 +32,15 @@ def nesting_of(piece: Piece) -> Nesting | None:
     if len(whole) > 2 or len(set(partial)) > 1 or len(reductions) > _MAX_TOTALS or len(partial) > _MAX_PARTIALS:
         return None
     if not whole:
-        return Nesting(partial[0][0], None, *partial[0][1:]) if partial else Nesting()
+        return Nest(partial[0][0], None, *partial[0][1:]) if partial else Nest()
     row, group = whole[0], min(whole[1]) if whole[1:] else None
     if group is not None and not (whole[1] == {group} < row and _fits_a_warp(piece, group)):
         return None
     if not partial:
-        return Nesting(row, group)
+        return Nest(row, group)
     axes, parts, apart = partial[0]
     fits = axes == set(range(len(piece.box))) - row and math.prod(piece.box[a] for a in row) <= MAX_ROW_WITH_PARTIALS
-    return Nesting(row, group, parts, apart, over_rows=True) if fits else None
+    return Nest(row, group, parts, apart, over_rows=True) if fits else None
 
 
 def _fits_a_warp(piece: Piece, axis: int) -> bool:

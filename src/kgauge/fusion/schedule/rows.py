@@ -10,7 +10,7 @@ from kgauge.fusion.ir.graph import Graph
 from kgauge.fusion.ir.layout import PACK_BYTES, Access, Layout, Operand, regrouped
 from kgauge.fusion.ir.reductions import Level, Total
 from kgauge.fusion.schedule.base import Divisor, KernelShape, Knobs, ceil_div
-from kgauge.fusion.schedule.nesting import Nesting
+from kgauge.fusion.schedule.nesting import Nest
 from kgauge.runtime.device import DeviceInfo
 
 THREADS = 256
@@ -35,7 +35,7 @@ class _Team(NamedTuple):
     loops: bool = False
 
 
-def plan(graph: Graph, layout: Layout, nesting: Nesting, device: DeviceInfo, knobs: Knobs) -> tuple[KernelShape, str]:
+def plan(graph: Graph, layout: Layout, nesting: Nest, device: DeviceInfo, knobs: Knobs) -> tuple[KernelShape, str]:
     """The kernel's shape, and the reason for it."""
     kept = set(range(len(layout.shape))) - nesting.row
     length, count = (math.prod(layout.shape[axis] for axis in axes) for axes in (nesting.row, kept))
@@ -107,7 +107,7 @@ def plan(graph: Graph, layout: Layout, nesting: Nesting, device: DeviceInfo, kno
     return shape, team.reason
 
 
-def _levels(graph: Graph, layout: Layout, nesting: Nesting) -> tuple[Level, ...]:
+def _levels(graph: Graph, layout: Layout, nesting: Nest) -> tuple[Level, ...]:
     def level(operand: Operand, value: object = None) -> Level:
         moves = layout.moves_along(operand)
         if isinstance(value, Total) and value.level is Level.PARTIAL:

@@ -19,7 +19,7 @@ from kgauge.fusion.ir.views import Shape
 from kgauge.fusion.schedule import matching
 from kgauge.fusion.schedule.matching import Reduced
 from kgauge.fusion.schedule.merging import merged, widened
-from kgauge.fusion.schedule.nesting import Nesting, nesting_of
+from kgauge.fusion.schedule.nesting import Nest, nesting_of
 from kgauge.fusion.schedule.pieces import Load, Lowering, MustStore, Piece, Write
 from kgauge.runtime.arrays.view import ArrayView, contiguous_strides
 from kgauge.runtime.device import DeviceInfo
@@ -52,7 +52,7 @@ class KernelStep(NamedTuple):
     reads: tuple[SlotView, ...]
     writes: tuple[SlotView, ...]
     batch: int | None  # neighbours with the same number do not depend on each other, and may run as one launch
-    nesting: Nesting
+    nesting: Nest
     causes: tuple[str, ...]  # why what it writes to a temporary could not stay in registers
 
 

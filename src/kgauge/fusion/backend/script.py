@@ -11,7 +11,7 @@ from torch import fx
 from kgauge.compat import torch_compile as compat
 from kgauge.fusion.backend.grouping import Group
 from kgauge.fusion.backend.nodes import base_of, is_static, is_view, line_of, value_of
-from kgauge.fusion.backend.regions import Extract, Region
+from kgauge.fusion.backend.regions import Extract, FusedRegion
 from kgauge.fusion.ir.graph import Line
 from kgauge.fusion.launch.autograd import restrided
 
@@ -23,7 +23,7 @@ class _Statement(NamedTuple):
     unpacks: bool = False
 
 
-class Program:
+class Script:
     """No text of the user's gets into its source. Constants and operators are reached through generated names."""
 
     def __init__(self, module: Any, device: Any) -> None:
@@ -36,7 +36,7 @@ class Program:
         self._seeds = 0
 
     def written(
-        self, groups: Sequence[Group], regions: Mapping[Group, tuple[Extract, Region]], copies: Sequence[Any]
+        self, groups: Sequence[Group], regions: Mapping[Group, tuple[Extract, FusedRegion]], copies: Sequence[Any]
     ) -> compat.Boxed:
         for group in groups:
             self._region(*regions[group]) if group.fused else self._call(group.nodes[0])
@@ -59,11 +59,9 @@ class Program:
             "args.clear()",
             *(f"del {x}" for x in inputs if x not in last and x not in reads),
         ]
-        for k, (targets, expression, used, unpacks) in enumerate(self._statements):
-            lines.append(f"[{', '.join(targets)}] = {expression}" if unpacks else " = ".join((*targets, expression)))
-            lines += (
-                f"del {name}" for name in dict.fromkeys((*targets, *used)) if last[name] == k and name not in reads
-            )
+        for k, (made, expression, used, unpacks) in enumerate(self._statements):
+            lines.append(f"[{', '.join(made)}] = {expression}" if unpacks else " = ".join((*made, expression)))
+            lines += (f"del {name}" for name in dict.fromkeys((*made, *used)) if last[name] == k and name not in reads)
         self.source = "\n    ".join(("def run(args):", *lines, f"return {returned}"))
         exec(compile(self.source, f"{__file__} (generated)", "exec"), self._globals)
         run: compat.Boxed = self._globals["run"]
@@ -130,7 +128,7 @@ class Program:
         else:
             self._names[node] = self._called(node, line_of(node) if compat.is_operator(node.target) else None)
 
-    def _region(self, extract: Extract, region: Region) -> None:
+    def _region(self, extract: Extract, region: FusedRegion) -> None:
         names = [self._with_planned_strides(x) if region.is_static else self._names[x] for x in extract.inputs]
         seed = [f"seeds[{self._seeds}]"] * region.draws
         self._seeds += region.draws
