@@ -11,7 +11,6 @@ from kgauge.errors import CuptiError
 from kgauge.measure.timers import cupti_timer
 from kgauge.runtime import nvml
 from kgauge.runtime.cuda import driver
-from kgauge.tuner import driver as tuning
 from kgauge.tuner.race import evaluator
 
 from processes import run_python
@@ -51,8 +50,7 @@ def cupti(scripted, monkeypatch):
     monkeypatch.setattr(driver, "is_installed", lambda: True)
     monkeypatch.setattr(cupti_timer, "activity", SimpleNamespace(record=record))
     monkeypatch.delenv("CUDA_INJECTION64_PATH", raising=False)
-    for module in (evaluator, tuning):
-        monkeypatch.setattr(module, "platform_for", lambda arrays: scripted)
+    monkeypatch.setattr(evaluator, "default_platform", lambda arrays: scripted)
     return cupti
 
 

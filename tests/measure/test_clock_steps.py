@@ -8,7 +8,6 @@ import kgauge as kg
 from kgauge.measure.timers.kernels import kernels_on, program
 from kgauge.runtime.compile.cubin import compile_ptx
 from kgauge.runtime.selection import default_platform
-from kgauge.tuner import driver
 from kgauge.tuner.race import evaluator
 
 from scripted_gpu import COLD_US, FLOOR_US
@@ -71,8 +70,7 @@ def test_uneven_calls_are_not_averaged_away(coarse, period):
 
 
 def test_the_tuner_tells_short_configs_apart(coarse, monkeypatch):
-    for module in (evaluator, driver):
-        monkeypatch.setattr(module, "platform_for", lambda arrays: coarse)
+    monkeypatch.setattr(evaluator, "default_platform", lambda arrays: coarse)
     result = kg.tune(coarse.run, {"us": [4.6, 4.4, 4.1, 4.8]}, check=False, cache="warm")
     assert (result.best, result.over_runner_up.verdict) == ({"us": 4.1}, "faster")
 

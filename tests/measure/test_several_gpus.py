@@ -15,7 +15,6 @@ from kgauge.runtime import registry, selection
 from kgauge.runtime.cuda import driver
 from kgauge.runtime.cuda.graph import Executable
 from kgauge.timeline.analysis import losses
-from kgauge.tuner import driver as tuning
 from kgauge.tuner.race import evaluator
 
 from scripted_gpu import COLD_US, FLOOR_US
@@ -90,8 +89,7 @@ def test_the_tuner_sees_work_that_a_candidate_hides_on_another_gpu(gpus, monkeyp
         if hides:
             gpus[1].run(500)
 
-    for module in (evaluator, tuning):
-        monkeypatch.setattr(module, "platform_for", lambda arrays: gpus[0])
+    monkeypatch.setattr(evaluator, "default_platform", lambda arrays: gpus[0])
     assert kg.tune(candidate, {"hides": [False, True]}, check=False, cache="warm").best == {"hides": False}
     with pytest.raises(kg.KgaugeError, match="runs on cuda:1, but cuda:0 is being timed"):
         kg.tune(lambda us: gpus[1].run(us), {"us": [10, 20]}, check=False)

@@ -10,7 +10,6 @@ import kgauge as kg
 from kgauge.measure.sampler import sampler
 from kgauge.measure.timers import cupti_timer
 from kgauge.runtime import nvml
-from kgauge.tuner import driver
 from kgauge.tuner.race import evaluator
 from kgauge.tuner.race.racing import Drawn, race
 
@@ -21,8 +20,7 @@ from virtual_clock import CLOCK, pause
 @pytest.fixture
 def gpu(monkeypatch):
     gpu = ScriptedGpu()
-    for module in (evaluator, driver):
-        monkeypatch.setattr(module, "platform_for", lambda arrays: gpu)
+    monkeypatch.setattr(evaluator, "default_platform", lambda arrays: gpu)
     monkeypatch.setattr(cupti_timer, "activity", gpu)
     monkeypatch.setattr(nvml, "confidential_compute", lambda: False)
     return gpu
