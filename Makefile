@@ -28,8 +28,8 @@ test-gpu:
 VENVS ?= .venv-
 # tuner/ comes last: Triton 3.4 compiles nothing once its interpreter has run.
 VERSION_TESTS := $(addprefix tests/,runtime/test_toolkit.py runtime/test_kernel.py runtime/test_cache.py \
-	counters/test_structs.py counters/test_lines.py fusion/test_tma_plans.py integrations/test_triton_scopes.py \
-	timeline/test_builds.py timeline/test_triton.py timeline/test_operators.py timeline/test_zones.py tuner/test_triton.py)
+	counters/test_structs.py counters/test_lines.py fusion/test_architectures.py fusion/test_tma_plans.py \
+	integrations/test_triton_scopes.py timeline/test_builds.py timeline/test_triton.py timeline/test_operators.py timeline/test_zones.py tuner/test_triton.py)
 # The newest CUPTI does not start without a driver, so these run only with the oldest.
 CUPTI_TESTS := $(addprefix tests/,cupti/test_activity.py counters/test_count.py counters/test_live.py \
 	counters/test_metrics.py counters/test_profile_collection.py timeline/test_samples.py)

@@ -110,30 +110,6 @@ def test_a_forced_schedule_that_cannot_apply_says_why(name, schedule, reason):
         kg.fuse(swiglu, schedule=schedule)(*LAYOUTS[name][0](maker(torch.float32, "cpu")))
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_100"])
-@pytest.mark.parametrize(
-    ("schedule", "name", "instruction"),
-    [
-        ("vector", "contiguous", "ld.global.v4"),
-        ("strided", "every other", "ld.global"),
-        ("transpose", "transposed", "st.shared.v4"),
-        ("bulk", "contiguous", "cp.async.bulk.shared"),
-        ("tma", "contiguous", "cp.async.bulk.tensor.2d"),
-    ],
-)
-def test_every_schedule_compiles_for_every_architecture(schedule, name, instruction, target):
-    fused, args = kg.fuse(swiglu, schedule=schedule), LAYOUTS[name][0](maker(torch.bfloat16, "cpu"))
-    if target == "sm_80" and "async" in instruction:
-        with pytest.raises(kg.ScheduleError, match="needs sm_90 or newer"):
-            fused.plan(*args, target=target)
-        return
-    ptx = fused.plan(*args, target=target).ptx
-    assert instruction in ptx
-    assert ".local" not in ptx
-    assert ("griddepcontrol.wait" in ptx) == (target != "sm_80")
-    assert "ld.global.nc" not in ptx  # such a load could be moved above the wait
-
-
 def test_negative_strides():
     a, b = np.arange(600, dtype="f").reshape(20, 30), np.arange(30, dtype="f")
     np.testing.assert_array_equal(kg.fuse(lambda a, b: a - b)(a[::-1], b[::-1]), a[::-1] - b[::-1])

@@ -100,7 +100,7 @@ class Fused(Specializer):
         return Foreach(self, self._function, self._options)
 
     def plan(self, *args: Any, out: Any = None, target: str | None = None, **kwargs: Any) -> Plan:
-        """How a call with these arguments would run: on their device, or on a `target` such as "H100"."""
+        """How a call with these arguments would run: on their device, or on a `target` like "H100" or "sm_89"."""
         args, form = flatten(args, kwargs, out)
         args = self._with_module_tensors(args)
         binding, _ = self._bind(args, form, 1, None if target is None else target_named(target))

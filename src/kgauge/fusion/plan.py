@@ -34,7 +34,8 @@ class Plan:
         """Several parts must have the same number of threads."""
         self._parts = parts
         self._shape = parts[0][1]._replace(blocks=sum(shape.blocks for _, shape in parts))
-        self._reason, self._device, self._program = reason, device, emit_program(parts, options.code)
+        pdl = bool(options.pdl) and device.compute_capability >= 90
+        self._reason, self._device, self._program = reason, device, emit_program(parts, options.code, pdl)
         layouts = [parameter_layout(*part) for part in parts]
         self._head_format, self._tail = layouts[0]
         self._part_tails: list[bytes] = []  # each follows its part's values in a launch
@@ -43,7 +44,6 @@ class Plan:
             self._part_tails = [tail for _, tail in layouts]
             first_blocks = itertools.accumulate((shape.blocks for _, shape in parts[:-1]), initial=0)
             self._tail = struct.pack(f"<{len(parts)}I{len(parts) % 2 * 4}x", *first_blocks)
-        pdl = options.pdl and device.compute_capability >= 90
         cluster = (self.cluster, 1, 1) if self.cluster > 1 else None
         self._config = LaunchConfig((self.grid, 1, 1), self._shape.block, self._shape.shared_bytes, cluster, pdl)
         self._others: Sequence[Plan] = ()

@@ -31,7 +31,21 @@ A100 = DeviceInfo("A100", 80, 108, 40 << 20, 163 << 10, 2.039e12)
 H100 = DeviceInfo("H100", 90, 132, 50 << 20, 227 << 10, 3.35232e12)
 H200 = DeviceInfo("H200", 90, 132, 60 << 20, 227 << 10, 4.814e12)
 B200 = DeviceInfo("B200", 100, 148, 126 << 20, 227 << 10, 7.7e12)
-_TARGETS = {"A100": A100, "H100": H100, "H200": H200, "B200": B200, "sm_80": A100, "sm_90": H100, "sm_100": B200}
+# One card stands for each architecture. Its nominal sizes only steer a plan; a call uses those of the real device.
+_CARDS = (
+    DeviceInfo("T4", 75, 40, 4 << 20, 64 << 10, 3.2e11),
+    A100,
+    DeviceInfo("RTX 3090", 86, 82, 6 << 20, 99 << 10, 9.36e11),
+    DeviceInfo("Jetson AGX Orin", 87, 16, 4 << 20, 163 << 10, 2.048e11),
+    DeviceInfo("RTX 4090", 89, 128, 72 << 20, 99 << 10, 1.008e12),
+    H100,
+    B200,
+    B200._replace(name="B300", compute_capability=103),
+    DeviceInfo("Jetson AGX Thor", 110, 20, 32 << 20, 227 << 10, 2.73e11),
+    DeviceInfo("RTX 5090", 120, 170, 96 << 20, 99 << 10, 1.792e12),
+    DeviceInfo("GB10", 121, 48, 24 << 20, 99 << 10, 2.73e11),
+)
+_TARGETS = {card.name: card for card in (A100, H100, H200, B200)} | {card.arch: card for card in _CARDS}
 
 
 def target_named(name: str) -> DeviceInfo:

@@ -46,9 +46,9 @@ class _Variant(NamedTuple):
 Part = tuple[Graph, KernelShape]
 
 
-def emit_program(parts: Sequence[Part], options: CodeOptions, items: int = 0) -> Program:
+def emit_program(parts: Sequence[Part], options: CodeOptions, pdl: bool, items: int = 0) -> Program:
     """Several parts run side by side, each in blocks of its own. With `items`, one part runs on that many arrays."""
-    return _program(tuple((graph, _variant(shape)) for graph, shape in parts), options, items)
+    return _program(tuple((graph, _variant(shape)) for graph, shape in parts), options, pdl, items)
 
 
 def _variant(shape: KernelShape) -> _Variant:
@@ -79,11 +79,11 @@ def _variant(shape: KernelShape) -> _Variant:
 
 
 @functools.lru_cache(maxsize=256)
-def _program(parts: tuple[tuple[Graph, _Variant], ...], options: CodeOptions, items: int) -> Program:
+def _program(parts: tuple[tuple[Graph, _Variant], ...], options: CodeOptions, pdl: bool, items: int) -> Program:
     first = parts[0][1]
     name = f"{options.name}_{'foreach' if items else first.schedule}"
     lines = [*["#define KG_FUSE_SCOPES"] * options.scopes, "#include <kgauge/pointwise/prelude.cuh>", ""]
-    lines.append(f"#define KG_MAPS {first.map_count}")
+    lines += f"#define KG_MAPS {first.map_count}", f"#define KG_PDL {pdl:d}"
     if items:
         lines += (
             f"#define FOREACH {name}",

@@ -70,7 +70,7 @@ class Template:
         self._item_words = len(self.part.places) + 1
         room = MAX_PARAMETER_BYTES - parameter_bytes(graph, shape)
         self._capacity = min(room // (8 * self._item_words + 4), _MAX_ITEMS) & -2
-        self._program = emit_program([(graph, shape)], binding.options.code, self._capacity)
+        self._program = emit_program([(graph, shape)], binding.options.code, plan.pdl, self._capacity)
         self._function, self._config = load(self._platform, self._program), plan._config
         self._per_block = shape.block[0] * shape.vector_width * shape.tiling["unroll"]
 

@@ -30,14 +30,15 @@ KG_PTX void await_word(unsigned word) {
   asm volatile("{ .reg .pred p; setp.eq.u32 p, %0, 0x7fa5c3e1; @p nanosleep.u32 0; }" ::"r"(word) : "memory");
 }
 
-// Programmatic dependent launch. Both do nothing before sm_90, and in a launch without `pdl`.
+// Programmatic dependent launch. Both do nothing before sm_90.
 
+// Lets the next kernel start early if that one is launched with `pdl`, however this one was launched.
 KG_PTX void launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
-// No global memory may be touched before this.
+// In a launch with `pdl`, no global memory may be touched before this.
 KG_PTX void wait_for_dependencies() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -79,9 +80,16 @@ KG_PTX void barrier_wait(Barrier* barrier, unsigned parity, unsigned long long t
     if (global_time_ns() - start > timeout_ns) __trap();
 }
 
+// On sm_120, a load into `.shared::cluster` is a call into the driver. CUDA 12.8 has the narrower `.shared::cta`.
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+#define KG_OWN_SHARED ".shared::cta"
+#else
+#define KG_OWN_SHARED ".shared::cluster"
+#endif
+
 // 1-D copies. Both addresses and the size are multiples of 16 bytes.
 KG_PTX void bulk_load(void* shared, const void* global, unsigned bytes, Barrier* barrier) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+  asm volatile("cp.async.bulk" KG_OWN_SHARED ".global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
                ::"r"(shared_address(shared)), "l"(global), "r"(bytes), "r"(shared_address(barrier)) : "memory");
 }
 KG_PTX void bulk_store(void* global, const void* shared, unsigned bytes) {
@@ -91,10 +99,12 @@ KG_PTX void bulk_store(void* global, const void* shared, unsigned bytes) {
 
 // 2-D copies of one box, whose corner is (inner, outer). The shared address is a multiple of 128 bytes.
 KG_PTX void tma_load_2d(void* shared, const TensorMap* map, int inner, int outer, Barrier* barrier) {
-  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
+  asm volatile("cp.async.bulk.tensor.2d" KG_OWN_SHARED ".global.mbarrier::complete_tx::bytes"
+               " [%0], [%1, {%2, %3}], [%4];"
                ::"r"(shared_address(shared)), "l"(map), "r"(inner), "r"(outer), "r"(shared_address(barrier))
                : "memory");
 }
+#undef KG_OWN_SHARED
 KG_PTX void tma_store_2d(const TensorMap* map, const void* shared, int inner, int outer) {
   asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%2, %3}], [%1];"
                ::"l"(map), "r"(shared_address(shared)), "r"(inner), "r"(outer) : "memory");

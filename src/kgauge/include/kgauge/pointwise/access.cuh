@@ -1,5 +1,5 @@
 // How a fused kernel finds, loads and stores its operands. Generated code defines these before including this:
-//   Index, RANK, VECTOR, INPUTS, OUTPUTS, INDEXES, KG_MAPS, Scalars, Tiling, compute(),
+//   Index, RANK, VECTOR, INPUTS, OUTPUTS, INDEXES, KG_MAPS, KG_PDL, Scalars, Tiling, compute(),
 //   and for operand k: itemsize(k), access_of(k), source_of(k), indexes_of(k) and outside_of(k).
 // Inputs come first, then outputs, then indexes. Every loop over operands is unrolled, so k is a constant wherever it
 // is used. A kernel of several parts includes this once in each part's namespace.
@@ -163,6 +163,8 @@ KG_INLINE int lanes_within(Index left) { return left < VECTOR ? (int)left : VECT
 
 // Lets the next kernel of the stream start up early, and waits for the one before. No global access may come first.
 KG_INLINE void follow_previous_kernel() {
+#if KG_PDL
   kg::launch_dependents();
   kg::wait_for_dependencies();
+#endif
 }
