@@ -34,7 +34,7 @@ VERSION_TESTS := $(addprefix tests/,runtime/test_toolkit.py runtime/test_kernel.
 CUPTI_TESTS := $(addprefix tests/,cupti/test_activity.py counters/test_count.py counters/test_live.py \
 	counters/test_metrics.py counters/test_profile_collection.py timeline/test_samples.py)
 # What the oldest do not do, as "Versions" in docs/limits.md lists it.
-OLDEST_LIMITS := not sm_100 and not test_a_cubins_resources and not test_tritons_helpers_go_to_the_calling_line
+OLDEST_LIMITS := not sm_100 and not test_tritons_helpers_go_to_the_calling_line
 test-versions: $(VENVS)oldest/installed $(VENVS)newest/installed
 	$(VENVS)oldest/bin/pytest -q -m "not gpu" -k "$(OLDEST_LIMITS)" $(CUPTI_TESTS) $(VERSION_TESTS)
 	$(VENVS)newest/bin/pytest -q -m "not gpu" $(VERSION_TESTS)

@@ -1,6 +1,7 @@
 """Which line an instruction is charged to, in cubins from the real compilers."""
 
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -165,3 +166,9 @@ def test_a_cubins_resources(arch):
     found = elf.read_function(cubin, "k")
     assert (found.shared_bytes, found.local_bytes) == (512, 1600) and 8 < found.registers <= 64
     assert elf.read_function(cubin, "other") is None
+
+
+def test_the_drivers_shared_memory_is_left_out_where_the_compiler_does_not_name_it():
+    """NVRTC 12.6 compiled this from a kernel with `__shared__ float t[128]`."""
+    cubin = (Path(__file__).parent / "samples" / "nvrtc_12_6_sm_90.cubin").read_bytes()
+    assert elf.read_function(cubin, "k").shared_bytes == 512

@@ -3,7 +3,7 @@
 import struct
 from typing import NamedTuple
 
-_HEADER, _SECTION, _SYMBOL = struct.Struct("<40xQ12x2H"), struct.Struct("<2I16x2QI20x"), struct.Struct("<I20x")
+_HEADER, _SECTION, _SYMBOL = struct.Struct("<8xB31xQI8x2H"), struct.Struct("<2I16x2QI20x"), struct.Struct("<I20x")
 _ATTRIBUTE, _FOR_FUNCTION = struct.Struct("<2BH"), struct.Struct("<2I")
 _SIZED_ATTRIBUTE = 4
 _STACK_BYTES, _REGISTERS = 0x12, 0x2F  # EIATTR_MIN_STACK_SIZE, EIATTR_REGCOUNT
@@ -20,7 +20,8 @@ class CompiledFunction(NamedTuple):
 
 def read_function(cubin: bytes, symbol: str) -> CompiledFunction | None:
     """None if the cubin has no such kernel."""
-    table, count, names = _HEADER.unpack_from(cubin)
+    abi, table, flags, count, names = _HEADER.unpack_from(cubin)
+    architecture = (flags >> 8 if abi >= 8 else flags) & 0xFF
     headers = [_SECTION.unpack_from(cubin, table + _SECTION.size * n) for n in range(count)]
 
     def text(section: int, at: int) -> str:
@@ -41,7 +42,7 @@ def read_function(cubin: bytes, symbol: str) -> CompiledFunction | None:
     )
     facts = _attributes(content(".nv.info"), index)
     shared = sections.get(f".nv.shared.{symbol}", (0, 0))[1]
-    shared = max(shared - _RESERVED_SHARED_BYTES * (".nv.shared.reserved.0" in sections), 0)
+    shared = max(shared - _RESERVED_SHARED_BYTES * (architecture >= 90), 0)
     return CompiledFunction(index, content(f".text.{symbol}"), facts[_REGISTERS], facts.get(_STACK_BYTES, 0), shared)
 
 
