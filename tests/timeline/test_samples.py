@@ -11,6 +11,8 @@ import pytest
 import kgauge as kg
 from kgauge.cupti import holder, library, pm_sampling, profiler_calls
 from kgauge.cupti.activity_rows import KERNEL, ROW, Activity
+from kgauge.cupti.profiler_host import supported_chips
+from kgauge.explain.report import pictures
 from kgauge.runtime.cuda.platform import CudaPlatform
 from kgauge.timeline.analysis import sampled
 from kgauge.timeline.collectors import samples
@@ -18,7 +20,6 @@ from kgauge.timeline.recorded import Recorded, Samples
 from kgauge.timeline.zones import ZoneLog
 
 METRICS = tuple(sampled.LABELS)
-READ_BYTES = METRICS.index("dram__bytes_read.sum")
 
 
 class ScriptedSampler:
@@ -26,14 +27,14 @@ class ScriptedSampler:
     and decoding drops what does not fit.
     """
 
-    def __init__(self, monkeypatch, count):
+    def __init__(self, monkeypatch, count, metrics=METRICS):
         self.origin_ns, self.left, self.batch, self.calls, self.fails = time.monotonic_ns(), range(count), (), [], ""
         for call in profiler_calls.CALLS:
             if call.function_name.startswith("cuptiPm") or call.function_name.endswith(("GpuValues", "erInitialize")):
                 function = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(self.answer(call))
                 monkeypatch.setattr(call, "function", staticmethod(lambda function=function: function))
         host, image = SimpleNamespace(handle=1), ctypes.create_string_buffer(8)
-        schedule = SimpleNamespace(metrics=METRICS, names=profiler_calls.c_strings(METRICS), image=image, host=host)
+        schedule = SimpleNamespace(metrics=metrics, names=profiler_calls.c_strings(metrics), image=image, host=host)
         monkeypatch.setattr(pm_sampling, "_schedule", lambda device, metrics: schedule)
         self.platform = object.__new__(CudaPlatform)
         vars(self.platform).update(device=0, context=SimpleNamespace(active=contextlib.nullcontext))
@@ -55,7 +56,7 @@ class ScriptedSampler:
                 given.startTimestamp = number and given.endTimestamp - 10_000
             elif name.endswith("GpuValues"):
                 values = (ctypes.c_double * given.numMetrics).from_address(given.pMetricValues)
-                values[0], values[READ_BYTES] = self.batch[given.rangeIndex] % 2 * 100, 1000
+                values[:] = [self.batch[given.rangeIndex] % 2 * 100] + [1000] * (given.numMetrics - 1)
             return 999 if name == self.fails else 0
 
         return function
@@ -123,6 +124,29 @@ def test_only_kernels_that_span_enough_samples_get_shares_of_the_roofs(tmp_path)
     found = {name: (row.dram, row.tensor) for name, row in kg.load_trace(tmp_path / "run.json").by("kernel").items()}
     assert found == {"copy": (0.8, 0), "matmul": (0, 0.9), "short": (None, None)}
     assert '"args":{"Tensor cores busy (%)":90.0}' in (tmp_path / "run.json").read_text()
+
+
+@pytest.mark.parametrize("chip", [chip for chip in supported_chips() if not chip.startswith(("GV", "TU"))])
+def test_each_chip_samples_all_that_it_has_in_one_pass(chip):
+    if library.version() < pm_sampling.FIRST_VERSION:
+        pytest.skip("This CUPTI cannot sample.")
+    schedule, on_system_memory = pm_sampling.schedule_on(chip, METRICS), chip in ("GA10B", "GB10B", "GB20B")
+    assert schedule.metrics == tuple(name for name in METRICS if not (on_system_memory and name.startswith("dram")))
+    assert schedule.passes == 1
+
+
+def test_what_a_gpu_cannot_sample_is_left_out_with_a_note_and_has_no_share_of_a_roof(monkeypatch, tmp_path):
+    t = ScriptedSampler(monkeypatch, 101, (sampled.ISSUE, sampled.READS)).record(1_000_000)
+    assert list(t.samples()) == ["start_ns", "end_ns", sampled.ISSUE, sampled.READS]
+    assert "cannot sample them: SMs active (%), Tensor cores busy (%), DRAM writes (%)" in t.notes[0]
+    recorded, rows = t._result(), np.zeros(1, ROW)
+    rows["kind"], rows["start_ns"], rows["end_ns"] = KERNEL, recorded.start_ns, recorded.end_ns
+    recorded.activity = {"cuda": Activity(rows, ("k",))}
+    kg.Trace._holding(recorded).save(tmp_path / "run.json")
+    loaded = kg.load_trace(tmp_path / "run.json")
+    kernel = loaded.by("kernel")["k"]
+    assert (kernel.dram, kernel.sm, kernel.tensor) == (None, 0.5, None)
+    assert pictures.over_time(loaded._result()).startswith("data:image/svg")
 
 
 def test_sim_has_no_samples():

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from kgauge.cupti import holder, library
 from kgauge.cupti import profiler_calls as calls
-from kgauge.cupti.profiler_host import PassSchedule
+from kgauge.cupti.profiler_host import KINDS, Host, PassSchedule, Sampled, name_on
 from kgauge.cupti.range_profiler import chip_of, initialize
 from kgauge.errors import CountersError, CuptiError
 from kgauge.runtime.cuda.platform import CudaPlatform
@@ -42,10 +42,23 @@ def _schedule(device: int, metrics: tuple[str, ...]) -> PassSchedule:
     available = ctypes.create_string_buffer(query.counterAvailabilityImageSize)
     query.pCounterAvailabilityImage = ctypes.addressof(available)
     query.run()
-    schedule = PassSchedule(chip, metrics, available)
-    if schedule.passes > 1:
-        raise CountersError(f'The {chip} cannot sample these counters together. Use metrics="live".')
-    return schedule
+    return schedule_on(chip, metrics, available)
+
+
+def schedule_on(chip: str, metrics: Sequence[str], available: Sampled = True) -> PassSchedule:
+    """For those of the metrics that the chip has, as far as they fit its one pass. The earlier ones go first."""
+    host = Host(chip, sampled=True)
+    bases = {name for kind in KINDS for name in host.base_metrics(kind)}
+    known = [metric for metric in metrics if name_on(chip, metric).partition(".")[0] in bases]
+    if known and (schedule := PassSchedule(chip, known, available)).passes == 1:
+        return schedule
+    taken: list[str] = []
+    for metric in known:
+        if PassSchedule(chip, [*taken, metric], available).passes == 1:
+            taken.append(metric)
+    if not taken:
+        raise CountersError(f'The {chip} can sample none of these counters. Use metrics="live".')
+    return PassSchedule(chip, taken, available)
 
 
 def _field(call: calls.Call, name: str) -> int:
@@ -62,6 +75,7 @@ def _fill(rows: NDArray[Any], call: calls.Call, index: str, result: int) -> None
 
 class PmSampler:
     def __init__(self, handle: int, schedule: PassSchedule, interval_ns: int) -> None:
+        self.metrics = schedule.metrics
         keeps_up = interval_ns >= SUSTAINED_INTERVAL_NS
         room = BATCH_SAMPLES if keeps_up else BURST_SAMPLES
         # From one read to the next. Where reading keeps up, this leaves room for the samples that come during a read.
@@ -97,7 +111,10 @@ class PmSampler:
 
 @contextlib.contextmanager
 def enabled(who: str, platform: CudaPlatform, metrics: Sequence[str], interval_ns: int) -> Iterator[PmSampler]:
-    """Hold the GPU's counters. Nothing else on the machine can profile until they are released."""
+    """Hold the GPU's counters. Nothing else on the machine can profile until they are released.
+
+    The sampler's `metrics` are those that this GPU can sample.
+    """
     _reader()
     with contextlib.ExitStack() as undo:
         try:

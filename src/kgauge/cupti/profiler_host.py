@@ -4,7 +4,7 @@ import ctypes
 import functools
 import weakref
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from kgauge.cupti import profiler_calls as calls
 from kgauge.errors import InputError
@@ -15,6 +15,8 @@ _PM_SAMPLING = 1  # CUpti_ProfilerType
 _PLAIN = {"counter": ".sum", "ratio": ".ratio", "throughput": ".avg.pct_of_peak_sustained_elapsed"}
 # Counters that mean the same, and go by another name on some chips.
 _RENAMED = {"dram__bytes_read": "dram__bytes_op_read", "dram__bytes_write": "dram__bytes_op_write"}
+
+Sampled: TypeAlias = "bool | ctypes.Array[ctypes.c_char]"
 
 
 class Properties(NamedTuple):
@@ -30,15 +32,20 @@ def supported_chips() -> tuple[str, ...]:
 
 
 class Host:
-    """One chip's metrics: those of the Range Profiler, or with an image of them, those that PM sampling can read."""
+    """One chip's metrics: those of the Range Profiler, or those that PM sampling can read.
 
-    def __init__(self, chip: str, sampled: "ctypes.Array[ctypes.c_char] | None" = None) -> None:
+    `sampled` is True for all of the latter, or an image of those that one device offers.
+    """
+
+    def __init__(self, chip: str, sampled: Sampled = False) -> None:
         if chip not in supported_chips():
             raise InputError(
                 f"This copy of CUPTI does not know the chip {chip!r}. It knows: {', '.join(supported_chips())}."
             )
         self._sampled = sampled
-        kind = {"profilerType": _PM_SAMPLING, "pCounterAvailabilityImage": ctypes.addressof(sampled)} if sampled else {}
+        kind = {"profilerType": _PM_SAMPLING} if sampled else {}
+        if not isinstance(sampled, bool):
+            kind["pCounterAvailabilityImage"] = ctypes.addressof(sampled)
         self.handle = calls.HostInitialize(pChipName=chip.encode(), **kind).run().pHostObject
         weakref.finalize(self, calls.HostDeinitialize(pHostObject=self.handle).status).atexit = False
 
@@ -72,7 +79,7 @@ def _renamed_on(chip: str) -> dict[str, str]:
 class PassSchedule:
     """Which counters to read in which pass, for a list of metrics. `names` are the chip's own for them."""
 
-    def __init__(self, chip: str, metrics: Sequence[str], sampled: "ctypes.Array[ctypes.c_char] | None" = None) -> None:
+    def __init__(self, chip: str, metrics: Sequence[str], sampled: Sampled = False) -> None:
         self.metrics = tuple(metrics)
         self.names = calls.c_strings([name_on(chip, metric) for metric in metrics])
         self.host = Host(chip, sampled)  # its own, since a host object never forgets a metric

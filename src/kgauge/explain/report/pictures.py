@@ -55,10 +55,10 @@ def over_time(recorded: Recorded) -> Figure | None:
     panels[0].set(ylim=(0, 100), xlim=(ms[0], max(ms[-1], ms[0] + 1e-6)), ylabel=f"% of {time_label(of.platform)} time")
     if has_samples:
         at, lengths = np.digitize(samples.times_ns[:, 0], edges), np.diff(samples.times_ns)[:, 0]
-        for (roof, metrics), colour in zip(sampled.ROOFS.items(), ("#000000", "#7a7a7a", "#b3261e"), strict=True):
-            values = sum(samples.values[:, samples.metrics.index(metric)] for metric in metrics)
+        styles = {"dram": ("DRAM", "#000000"), "sm": ("SM issue", "#7a7a7a"), "tensor": ("tensor cores", "#b3261e")}
+        for roof, values in sampled.roof_percents(samples).items():
             total, weight = (np.bincount(at, w, _BINS + 2)[1:-1] for w in (values * lengths, lengths))
-            name = {"dram": "DRAM", "sm": "SM issue", "tensor": "tensor cores"}[roof]
+            name, colour = styles[roof]
             panels[1].plot(ms[:-1][weight > 0], total[weight > 0] / weight[weight > 0], lw=1, color=colour, label=name)
         panels[1].set(ylim=(0, 100), ylabel="% of peak")
     panels[-1].set_xlabel("ms from the trace's start")

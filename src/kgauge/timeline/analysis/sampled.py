@@ -40,13 +40,24 @@ def merged(samples: Samples, width_ns: int) -> Samples:
     )
 
 
+def roof_percents(samples: Samples) -> dict[str, NDArray[Any]]:
+    """Each sample's percentage of each roof, for the roofs whose counters were all sampled."""
+    return {
+        roof: samples.values[:, [samples.metrics.index(metric) for metric in metrics]].sum(axis=1)
+        for roof, metrics in ROOFS.items()
+        if set(metrics) <= set(samples.metrics)
+    }
+
+
 def roof_shares(samples: Samples, work: NDArray[Any], group: NDArray[Any], groups: int) -> dict[str, NDArray[Any]]:
     """For each group of activity rows and each roof, the mean share over the samples that lie wholly inside one row.
 
-    It is NaN for a group with too few, or if the rows that have one make up less than half of its time.
+    It is NaN for a group with too few, if the rows that have one make up less than half of its time, or if the roof
+    was not sampled.
     """
+    shares = {roof: np.full(groups, np.nan) for roof in ROOFS}
     if not len(samples.times_ns):
-        return {roof: np.full(groups, np.nan) for roof in ROOFS}
+        return shares
     starts, ends = samples.times_ns.T
     low = np.searchsorted(starts, work["start_ns"])
     high = np.where(
@@ -63,9 +74,7 @@ def roof_shares(samples: Samples, work: NDArray[Any], group: NDArray[Any], group
     enough = (np.bincount(group, high - low, groups) >= MIN_SAMPLES) & (
         2 * covered >= np.bincount(group, lengths, groups)
     )
-    shares = {}
-    for roof, metrics in ROOFS.items():
-        percent = sum(samples.values[:, samples.metrics.index(metric)] for metric in metrics)
+    for roof, percent in roof_percents(samples).items():
         total = np.bincount(group, inside(percent * (ends - starts)) / sampled_ns * lengths, groups)
         shares[roof] = np.where(enough, total / np.maximum(covered, 1) / 100, np.nan)
     return shares

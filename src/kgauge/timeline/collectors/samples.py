@@ -23,9 +23,9 @@ MAX_SAMPLES = 1 << 18
 class SampleLog:
     """Keeps at most MAX_SAMPLES, by merging neighbours."""
 
-    def __init__(self, device: int, interval_ns: int) -> None:
+    def __init__(self, device: int, interval_ns: int, metrics: tuple[str, ...] = ()) -> None:
         self.width_ns, self._interval_ns = interval_ns, interval_ns
-        self._empty = Samples(device, tuple(sampled.LABELS), values=np.empty((0, len(sampled.LABELS))))
+        self._empty = Samples(device, metrics, values=np.empty((0, len(metrics))))
         self._parts, self._count = [self._empty], 0
 
     def add(self, times_ns: np.typing.NDArray[np.int64], values: np.typing.NDArray[np.float64]) -> None:
@@ -68,6 +68,8 @@ class SampleCollector(Collector):
             sampler = held.enter_context(
                 pm_sampling.enabled("kg.trace", self._platform, tuple(sampled.LABELS), self._interval_ns)
             )
+            if not self._windows:
+                self._log = SampleLog(self._platform.device, self._interval_ns, sampler.metrics)
             stopping = threading.Event()
             reader = threading.Thread(target=self._read, args=(sampler, stopping), name="kgauge counters", daemon=True)
             sampler.start.run()
@@ -103,6 +105,9 @@ class SampleCollector(Collector):
         times_ns = self._to_host_ns(found.times_ns)
         inside = (times_ns[:, 1] > recorded.start_ns) & (times_ns[:, 0] < recorded.end_ns)
         recorded.samples = dataclasses.replace(found, times_ns=times_ns[inside], values=found.values[inside])
+        lacking = [label for metric, label in sampled.LABELS.items() if metric not in found.metrics]
+        if self._windows and lacking:
+            recorded.notes.append(f"Left out, since this GPU cannot sample them: {', '.join(lacking)}.")
         if self._log.width_ns > self._interval_ns:
             recorded.notes.append(
                 f"To bound their memory, samples were merged into steps of {self._log.width_ns / 1e3:,g} µs."
