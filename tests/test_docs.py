@@ -1,11 +1,14 @@
 """The README's and the docs' code runs, their links lead somewhere, and the examples work."""
 
+import inspect
 import json
 import re
 import runpy
 import statistics
 
 import pytest
+
+import kgauge as kg
 
 from processes import ROOT, run_kgauge, run_python
 
@@ -46,6 +49,36 @@ def test_links_lead_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def own_docstring(thing):
+    """Not one that a class inherits, nor the signature that a dataclass or a named tuple gets in its place."""
+    text = (vars(thing).get("__doc__") if isinstance(thing, type) else thing.__doc__) or ""
+    return "" if text.startswith(f"{thing.__name__}(") else text
+
+
+def test_every_public_name_and_method_has_a_docstring():
+    public = {name: getattr(kg, name) for name in kg.__all__}
+    for name, kind in [(name, kind) for name, kind in public.items() if isinstance(kind, type)]:
+        for member, method in inspect.getmembers(kind, inspect.isfunction):
+            if not member.startswith("_") and method.__module__.startswith("kgauge"):
+                public[f"{name}.{member}"] = method
+    assert "Worker.run" in public
+    assert [name for name, thing in public.items() if not own_docstring(thing)] == []
+
+
+def test_every_public_name_has_a_place_in_the_manual():
+    manual = "".join(page.read_text() for page in PAGES if page.parent.name == "docs")
+    assert set(kg.__all__) - set(re.findall(r"\bkg\.(\w+)", manual)) == set()
+
+
+def test_tritons_scopes_have_docstrings_and_a_place_in_the_manual():
+    pytest.importorskip("triton")
+    from kgauge.integrations import triton_scopes
+
+    page = (ROOT / "docs" / "trace.md").read_text()
+    for name in triton_scopes.__all__:
+        assert getattr(triton_scopes, name).fn.__doc__ and f"scopes.{name}(" in page, name
 
 
 def test_the_operator_page_is_up_to_date():

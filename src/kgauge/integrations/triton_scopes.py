@@ -151,11 +151,13 @@ def _record(buffer, kind: tl.constexpr, name: tl.constexpr, ends: tl.constexpr):
 
 @triton.jit
 def begin(buffer, name: tl.constexpr):
+    """Open a scope."""
     _record(buffer, "s", name, "0")
 
 
 @triton.jit
 def end(buffer, name: tl.constexpr):
+    """Close the latest open scope of this name."""
     _record(buffer, "s", name, "1")
 
 

@@ -124,6 +124,7 @@ class Worker:
         self.close()
 
     def close(self) -> None:
+        """Free the memory that the stamps go to. The end of a `with` block does this."""
         if self._mailbox is not None:
             self._platform.synchronize()  # a run that raised may have left a stamp on its way
         self._mailbox = None
@@ -152,6 +153,7 @@ class Worker:
         return Prepared(True, mailbox, graph.launch, held)
 
     def run_prepared(self, prepared: Prepared) -> RunTiming:
+        """Run once what `prepare` gave, and wait for it."""
         return self._run_prepared(prepared).timing()
 
     def _run(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Moments:

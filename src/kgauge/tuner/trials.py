@@ -40,6 +40,8 @@ class Margin(NamedTuple):
 
 @dataclass(frozen=True)
 class TuneResult:
+    """The winner of a tuning run, its margins, and every trial. Print it for a table."""
+
     best: Config
     median_us: float
     trials: tuple[Trial, ...]

@@ -126,6 +126,8 @@ class Evaluation(NamedTuple):
 
 @dataclass(frozen=True)
 class SearchResult:
+    """The config with the lowest cost, and every evaluation. One that failed has a cost of None."""
+
     best: Config
     cost: float
     trials: tuple[Evaluation, ...]  # in the order in which they were made
