@@ -20,18 +20,11 @@ import kgauge as kg
 
 def fuse_norm():
     @kg.fuse
-    def widen(x):
-        return x.float(), x.float().pow(2)
+    def norm(x, weight, epsilon):
+        wide = x.float()
+        return weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + epsilon)).to(x.dtype)
 
-    @kg.fuse
-    def scale(x, variance, weight, epsilon):
-        return weight * (x * torch.rsqrt(variance + epsilon)).to(weight.dtype)
-
-    def forward(self, x):
-        wide, squares = widen(x)
-        return scale(wide, squares.mean(-1, keepdim=True), self.weight, self.variance_epsilon)
-
-    qwen.Qwen3RMSNorm.forward = forward
+    qwen.Qwen3RMSNorm.forward = lambda self, x: norm(x, self.weight, self.variance_epsilon)
 
 
 def fuse_rope():

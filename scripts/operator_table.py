@@ -6,9 +6,11 @@ from pathlib import Path
 import numpy as np
 
 from kgauge.fusion.frontends.numpy.functions import NUMPY_FUNCTIONS
+from kgauge.fusion.frontends.numpy.reductions import FUNCTIONS
 from kgauge.fusion.frontends.torch.elementwise import ELEMENTWISE
 from kgauge.fusion.frontends.torch.random import RANDOM
 from kgauge.fusion.frontends.torch.structural import STRUCTURAL
+from kgauge.fusion.frontends.torch.tracer import REDUCING
 from kgauge.fusion.ir.operators import OPERATORS, Kind
 
 PAGE = Path(__file__).parent.parent / "docs" / "operators.md"
@@ -30,11 +32,14 @@ TAIL = """
 All of Python's arithmetic, bitwise and comparison operators work on every library's arrays.
 
 **torch.** Any function, method or module works if torch carries it out with views and with these ATen operators, in
-place or not. So do the many that torch itself builds from them, such as `square`, `isclose`, `pad` and `dropout`.
+place or not. So do the many that torch itself builds from them, such as `square`, `isclose`, `pad`, `dropout`,
+`softmax`, `layer_norm`, `rms_norm`, `normalize` and `cross_entropy`.
 
 Elementwise: {elementwise}
 
 Making and moving: {structural}
+
+Reductions, norms and losses: {reducing}
 
 Random: {random}
 
@@ -42,6 +47,8 @@ Random: {random}
 `digamma`, `ndtr` and `ndtri`:
 
 {numpy}
+
+Reductions, as functions and as methods: {array_reductions}; and `reduce` of the matching ufuncs.
 
 Slices, transposes, `reshape`, `split`, `flip`, `concatenate` and `stack` work too. On CuPy arrays, call `nan_to_num`,
 `concatenate`, `stack` and the `*_like` functions through `numpy`, since CuPy's own cannot be traced.
@@ -63,6 +70,7 @@ def listed(names):
 
 def page():
     tables = {"elementwise": ELEMENTWISE, "structural": STRUCTURAL.keys() - ELEMENTWISE.keys(), "random": RANDOM}
+    tables |= {"reducing": REDUCING, "array_reductions": FUNCTIONS}
     tables["numpy"] = [name for name in NUMPY_FUNCTIONS if hasattr(np, name) or hasattr(np.ndarray, name)]
     return HEAD + "".join(map(row, OPERATORS.values())) + TAIL.format(**{k: listed(v) for k, v in tables.items()})
 

@@ -109,7 +109,7 @@ runpy.run_path(sys.argv[1], run_name="__main__")
 def test_the_llama_example_finds_and_fuses_chains(device):
     done = run_python("-c", SHOWING_THE_COMPARISON, ROOT / "examples" / "llama_block.py")
     assert done.returncode == 0, done.stderr[-3000:]
-    assert "Fusing silu, mul" in done.stderr
+    assert "Fused silu, mul at" in done.stderr
     eager_us, fused_us, (low, high) = json.loads(re.search("figures: (.*)", done.stdout)[1])
     verdict, speedup = re.search(r"the fused block is (\w+): ([\d.]+)× eager's speed", done.stdout).groups()
     ratio = statistics.median(eager / fused for eager, fused in zip(eager_us[::-1], fused_us[::-1], strict=False))
