@@ -62,7 +62,7 @@ def test_identical_layers_share_kernels_that_are_named_after_their_operators(dev
     model = nn.Sequential(*(Block(checkpointed) for _ in range(4))).to(device)
     assert_trains_as_eager(model, torch.randn(6, 16, device=device))
     assert launches.count("kg_silu_mul_vector") >= 4 and launches.count("kg_add_pow_mean_rsqrt_mul_rows") >= 3
-    assert len(launches) <= 4 * 9 and len(set(launches)) <= 12
+    assert len(launches) <= 4 * 9 and len(set(launches)) <= 16
 
 
 def test_the_log_says_what_was_fused_and_what_was_not_by_line(caplog):

@@ -176,7 +176,7 @@ def fuse(  # type: ignore[misc]
 
     `schedule` is "auto", "vector", "tma", "bulk", "transpose" or "strided". `rounding="eager"` rounds 16-bit values
     after every operator. `pdl=False` turns programmatic dependent launch off. `tma_store` has the "tma" schedule
-    store by TMA too. `tune` races schedules and tiles on each new shape, and stores the winner.
+    store by TMA too. `tune` races schedules, tiles and row layouts on each new shape, and stores the winner.
     `scopes` marks the load, the compute and the store for `kg.trace`.
     """
     check_choice("schedule", schedule, ("auto", *SCHEDULES))

@@ -10,7 +10,7 @@ import operator
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
-from kgauge.fusion.backend.nodes import base_of, count_of, is_static, name_of, sources_of, tensors_of
+from kgauge.fusion.backend.nodes import base_of, count_of, is_static, is_write, name_of, sources_of, tensors_of
 from kgauge.fusion.frontends.torch.tracer import REDUCING
 
 _MAX_OPERATORS = 128
@@ -39,7 +39,8 @@ def grouped(nodes: Sequence[Any], fusible: Collection[Any]) -> list[Group]:
     for node in nodes:
         group = owners[node] = Group(node, positions[node], calls, fused=node in fusible)
         sources = list(dict.fromkeys(sources_of(node)))
-        for source in (owners[x] for x in sources if x in owners):
+        earlier = users[base_of(node.args[0])] if is_write(node) else []  # they must read what it overwrites first
+        for source in (owners[x] for x in (*sources, *earlier) if x in owners):
             group.reads.add(source)
             source.readers.add(group)
         calls += not group.fused and bool(tensors_of(node)) and node.target is not operator.getitem

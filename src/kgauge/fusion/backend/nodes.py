@@ -62,6 +62,13 @@ def is_view(node: Any) -> bool:
     return about.name not in _NOT_PLAIN_VIEWS and len({x.dtype for x in tensors}) == 1 and all(map(_is_plain, tensors))
 
 
+def is_write(node: Any) -> bool:
+    """Whether it changes its first argument."""
+    return (
+        compat.is_operator(node.target) and describe(node.target).in_place and isinstance(node.args[0], torch.fx.Node)
+    )
+
+
 def base_of(node: Any) -> Any:
     while is_view(node):
         node = node.args[0]
