@@ -9,7 +9,7 @@ struct Spot { Index i; int lanes; };
 
 KG_INLINE Spot spot_of(const Params& p, Index item, Index position) {
   const Index length = p.tiling.length, count = p.tiling.count;
-  if (ACROSS) {
+  if constexpr (ACROSS) {
     const bool inside = item * VECTOR < count;
     const Index column = inside ? item * VECTOR : 0;
     const int lanes = RAGGED ? lanes_within(count - column) : VECTOR;
@@ -18,32 +18,47 @@ KG_INLINE Spot spot_of(const Params& p, Index item, Index position) {
   const Index row = min(item, count - 1) * length;
   const bool inside = item < count && position < p.tiling.positions;
   Index start = min(position, p.tiling.positions - 1) * VECTOR;
-  if (!RAGGED) return {row + start, inside ? VECTOR : 0};
-  if (PEELED >= 0) start -= misalignment(PEELED, address(p, PEELED, offset_of(p, PEELED, row))) / itemsize(PEELED);
+  if constexpr (!RAGGED) return {row + start, inside ? VECTOR : 0};
+  if constexpr (PEELED >= 0) start -= misalignment(PEELED, address(p, PEELED, offset_of(p, PEELED, row))) / itemsize(PEELED);
   const Index end = min(start + VECTOR, length);
   start = max(start, (Index)0);
   return start < end ? Spot{row + start, inside ? (int)(end - start) : 0} : Spot{row, 0};
 }
 
-KG_INLINE bool is_whole(int k) { return !RAGGED || access_of(k) == UNIFORM; }
+// `if constexpr` stands wherever it can, since NVRTC takes long over code that it will drop only later.
+KG_INLINE constexpr bool is_whole(int k) { return !RAGGED || access_of(k) == UNIFORM; }
 
-// Of each input that is `wanted`.
-template <int COUNT, class Wanted>
-KG_INLINE void load(const Params& p, const Spot (&spots)[COUNT], Pack (&packs)[COUNT][OPERANDS], Wanted wanted) {
-  Fetched fetched[COUNT][OPERANDS];
-  KG_UNROLL for (int u = 0; u < COUNT; ++u) FOR_INPUTS(k) if (wanted(k)) {
-    if (is_whole(k)) packs[u][k] = read_pack(p, k, address(p, k, offset_of(p, k, spots[u].i)));
-    else fetched[u][k] = spots[u].lanes ? fetch(p, k, spots[u].i, spots[u].lanes) : Fetched{};
-  }
-  KG_UNROLL for (int u = 0; u < COUNT; ++u) FOR_INPUTS(k) if (wanted(k)) {
-    if (!is_whole(k)) packs[u][k] = fetched[u][k].join(k);
-    KG_ARRIVED(packs[u][k]);
+// Of each input that is loaded at this moment: BEGIN, ROW_BEGIN, or a stage.
+constexpr int BEGIN = -1, ROW_BEGIN = -2;
+KG_INLINE constexpr bool is_loaded(int k, int moment) {
+  if (level_of(k) == ROW) return moment == ROW_BEGIN;
+  // Weights are in the cache, and would only take up registers until their stage.
+  if (!LOOPS && (LOADS_AT_ONCE || is_streamed(k))) return moment == BEGIN;
+  return moment >= 0 && stages_reading(k) >> moment & 1 && (LOOPS || !(stages_reading(k) & ((1u << moment) - 1)));
+}
+KG_INLINE constexpr bool has_loads(int moment) {
+  bool found = false;
+  for (int k = 0; k < INPUTS; ++k) found |= is_loaded(k, moment);
+  return found;
+}
+template <int MOMENT, int COUNT> KG_INLINE void load(const Params& p, const Spot (&spots)[COUNT], Pack (&packs)[COUNT][OPERANDS]) {
+  if constexpr (has_loads(MOMENT)) {
+    KG_PHASE("load");
+    Fetched fetched[COUNT][OPERANDS];
+    KG_UNROLL for (int u = 0; u < COUNT; ++u) FOR_INPUTS(k) if (is_loaded(k, MOMENT)) {
+      if (is_whole(k)) packs[u][k] = read_pack(p, k, address(p, k, offset_of(p, k, spots[u].i)));
+      else if constexpr (RAGGED) fetched[u][k] = spots[u].lanes ? fetch(p, k, spots[u].i, spots[u].lanes) : Fetched{};
+    }
+    KG_UNROLL for (int u = 0; u < COUNT; ++u) FOR_INPUTS(k) if (is_loaded(k, MOMENT)) {
+      if constexpr (RAGGED) if (!is_whole(k)) packs[u][k] = fetched[u][k].join(k);
+      KG_ARRIVED(packs[u][k]);
+    }
   }
 }
 
 KG_INLINE void write(const Params& p, int k, const Spot& spot, const Pack& pack) {
   if (!spot.lanes) return;
-  if (!is_whole(k)) return store(p, k, spot.i, spot.lanes, pack);
+  if constexpr (RAGGED) if (!is_whole(k)) return store(p, k, spot.i, spot.lanes, pack);
   store_aligned(address(p, k, offset_of(p, k, spot.i)), access_of(k) == UNIFORM ? itemsize(k) : pack_bytes(k), pack);
 }
 
@@ -60,18 +75,18 @@ struct Held {
   Spot head[1], spots[PACKS];
   Pack of_row[1][OPERANDS], packs[PACKS][OPERANDS];
 
-  // Weights are in the cache, and would only take up registers until their stage.
-  static KG_INLINE constexpr bool is_early(int k) { return !LOOPS && (LOADS_AT_ONCE || is_streamed(k)); }
-
   KG_INLINE void place(const Params& p, Index item, Index position) { FOR_PACKS(u) spots[u] = spot_of(p, item, position + u * MEMBERS); }
   KG_INLINE void begin(const Params& p, Index item, Index position) {
-    KG_PHASE("load");
     head[0] = spot_of(p, item, 0);
     place(p, item, position);
-    load(p, spots, packs, [](int k) { return level_of(k) != ROW && is_early(k); });
-    load(p, head, of_row, [](int k) { return level_of(k) == ROW; });
+    load<BEGIN>(p, spots, packs);
+    load<ROW_BEGIN>(p, head, of_row);
   }
 };
+
+template <int LANES> KG_INLINE void add_lanes(int j, Word (&words)[LANES], const Word* terms) {
+  KG_UNROLL for (int lane = 0; lane < LANES; ++lane) words[lane] = combine(j, words[lane], terms[lane]);
+}
 
 struct Member {
   Index item, share, position;
@@ -91,22 +106,16 @@ struct Member {
   }
 
   template <int STAGE> KG_INLINE void step(const Params& p, Held& held) {
-    {
-      KG_PHASE("load");
-      load(p, held.spots, held.packs, [](int k) {
-        const bool again = !LOOPS && stages_reading(k) & ((1u << STAGE) - 1);
-        return level_of(k) != ROW && !Held::is_early(k) && stages_reading(k) >> STAGE & 1 && !again;
-      });
-    }
+    load<STAGE>(p, held.spots, held.packs);
     FOR_PACKS(u) {
       const Spot& spot = held.spots[u];
       {
         KG_PHASE("compute");
         Terms terms;
         compute<STAGE>(held.packs[u], p.scalars, known, kept[u], terms);
-        FOR_TOTALS(j) if (spot.lanes && stage_of_total(j) == STAGE && level_of_total(j) != GROUP) {
-          if (!is_due(j, STAGE)) FOR_LANES(lane) columns[u * OVER_ROWS][j][lane] = combine(j, columns[u * OVER_ROWS][j][lane], terms[j][lane]);
-          else if (ACROSS) FOR_LANES(lane) totals[j][lane * ACROSS] = combine(j, totals[j][lane * ACROSS], terms[j][lane]);
+        if constexpr (STAGE < LAST || SPLIT || OVER_ROWS) FOR_TOTALS(j) if (spot.lanes && stage_of_total(j) == STAGE && level_of_total(j) != GROUP) {
+          if constexpr (OVER_ROWS && STAGE == LAST) add_lanes(j, columns[u][j], terms[j]);
+          else if constexpr (ACROSS) add_lanes(j, totals[j], terms[j]);
           else totals[j][0] = combine(j, totals[j][0], total_of_pack(j, terms[j], RAGGED ? spot.lanes : VECTOR));
         }
       }
@@ -119,7 +128,7 @@ struct Member {
 
   template <int STAGE> KG_INLINE void run_from(const Params& p, Held& held) {
     const auto due = [](int j) { return is_due(j, STAGE); };
-    FOR_TOTALS(j) if (due(j)) FOR_LANES(lane) totals[j][lane * ACROSS] = identity(j);
+    FOR_TOTALS(j) if (due(j)) KG_UNROLL for (Word& word : totals[j]) word = identity(j);
     prepare<STAGE>(held.of_row[0], p.scalars, totals, known);
     if constexpr (has_work(STAGE) && !LOOPS) step<STAGE>(p, held);
     if constexpr (has_work(STAGE) && LOOPS) {
@@ -145,7 +154,7 @@ struct Member {
     compute<LAST + 1>(held.of_row[0], p.scalars, known, kept[0], unused);
     FOR_OUTPUTS(k) if (member == 0) {
       if (level_of(k) == ROW && share == 0) write(p, k, held.head[0], held.of_row[0][k]);
-      if (level_of(k) == PARTIAL && SPLIT) write_share(p, k, held.head[0], share, totals[total_written(k)]);
+      if constexpr (SPLIT) if (level_of(k) == PARTIAL) write_share(p, k, held.head[0], share, totals[total_written(k)]);
     }
   }
 };

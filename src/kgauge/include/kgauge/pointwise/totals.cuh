@@ -9,25 +9,19 @@ typedef Word Terms[TOTALS][VECTOR];
 
 #define FOR_TOTALS(j) KG_UNROLL for (int j = 0; j < TOTALS; ++j)
 
-// The first `lanes` terms of a pack, in pairs.
-KG_INLINE Word total_of_pack(int j, const Word (&terms)[VECTOR], int lanes) {
-  Word rest[VECTOR];
-  KG_UNROLL for (int lane = 0; lane < VECTOR; ++lane) rest[lane] = lane < lanes ? terms[lane] : identity(j);
-  KG_UNROLL for (int half = VECTOR / 2; half; half /= 2)
-    KG_UNROLL for (int lane = 0; lane < half; ++lane) rest[lane] = combine(j, rest[lane], rest[lane + half]);
-  return rest[0];
+// Of the terms below `lanes`, in pairs. As nested loops, this takes NVRTC a second longer.
+template <int FIRST = 0, int COUNT = VECTOR> KG_INLINE Word total_of_pack(int j, const Word* terms, int lanes) {
+  if constexpr (COUNT == 1) return FIRST < lanes ? terms[FIRST] : identity(j);
+  else return combine(j, total_of_pack<FIRST, COUNT / 2>(j, terms, lanes), total_of_pack<FIRST + COUNT / 2, COUNT / 2>(j, terms, lanes));
 }
 
-// Over the threads of a warp that lie multiples of `step` apart within a run of `span`. Each of them gets the total.
-KG_INLINE Word total_in_warp(int j, Word word, int step, int span) {
-  KG_UNROLL for (int apart = step; apart < span && apart < 32; apart *= 2)
-    word = combine(j, word, __shfl_xor_sync(~0u, word, apart));
-  return word;
+// Over the threads of a warp that lie multiples of STEP apart within a run of SPAN. Each of them gets the total.
+template <int STEP, int SPAN> KG_INLINE Word total_in_warp(int j, Word word) {
+  if constexpr (STEP >= SPAN || STEP >= 32) return word;
+  else return total_in_warp<2 * STEP, SPAN>(j, combine(j, word, __shfl_xor_sync(~0u, word, STEP)));
 }
 
-KG_INLINE Word total_of_group(int j, const Word (&terms)[VECTOR]) {
-  return total_in_warp(j, total_of_pack(j, terms, VECTOR), 1, GROUP_LANES);
-}
+KG_INLINE Word total_of_group(int j, const Word* terms) { return total_in_warp<1, GROUP_LANES>(j, total_of_pack(j, terms, VECTOR)); }
 
 constexpr int WARPS = (MEMBERS + 31) / 32, SHARES = WARPS * CLUSTER;  // of a team
 
@@ -49,7 +43,7 @@ KG_INLINE void join_cluster() {
 // Over teams of neighbouring threads, for each total that is `due`. A team may span the blocks of a cluster.
 // Calls that follow each other without another barrier between them must differ in `turn`.
 template <class Due> KG_INLINE void total_of_neighbours(Totals& totals, Due due, int stage, unsigned rank, int turn) {
-  FOR_TOTALS(j) if (due(j)) totals[j][0] = total_in_warp(j, totals[j][0], 1, MEMBERS);
+  FOR_TOTALS(j) if (due(j)) totals[j][0] = total_in_warp<1, MEMBERS>(j, totals[j][0]);
   if constexpr (SHARES > 1) {
     __shared__ Word shares[OVER_ROWS ? 2 : 1][TOTALS][BESIDE * SHARES];
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
@@ -66,14 +60,14 @@ template <class Due> KG_INLINE void total_of_neighbours(Totals& totals, Due due,
       constexpr int READERS = SHARES <= 8 ? 1 : SHARES < 32 ? SHARES : 32;  // a few are quicker to read than to shuffle
       Word word = team[lane % READERS];
       KG_UNROLL for (int at = READERS; at < SHARES; at += READERS) word = combine(j, word, team[at + lane % READERS]);
-      totals[j][0] = total_in_warp(j, word, 1, READERS);
+      totals[j][0] = total_in_warp<1, READERS>(j, word);
     }
   }
 }
 
 // Lane by lane, over the threads of the block that lie multiples of STEP apart.
 template <int STEP, int LANES> KG_INLINE void total_of_columns(int j, Word (&words)[LANES]) {
-  KG_UNROLL for (int lane = 0; lane < LANES; ++lane) words[lane] = total_in_warp(j, words[lane], STEP, 32);
+  KG_UNROLL for (int lane = 0; lane < LANES; ++lane) words[lane] = total_in_warp<STEP, 32>(j, words[lane]);
   constexpr int APART = STEP < 32 ? 32 : STEP;
   if constexpr (APART < THREADS) {
     __shared__ Word shares[LANES][THREADS];
