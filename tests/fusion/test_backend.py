@@ -2,11 +2,13 @@
 
 import copy
 import logging
+import weakref
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import kgauge as kg
@@ -242,17 +244,75 @@ def test_a_second_derivative_has_the_first_ones_dropout(device):
     torch.testing.assert_close(torch.autograd.grad(slope.sum(), x)[0], (y != 0) * 48 * x)
 
 
+def noisy(h, scale):
+    return (h + 0.02 * torch.randn_like(h)).pow(3)
+
+
+def with_state(h, scale):
+    return (h * scale.mul_(1.02).clone()).pow(3)
+
+
+def changing_its_input(h, scale):
+    return h.mul_(2).sin()
+
+
+def two_views(h, scale):
+    return h.sin().chunk(2)
+
+
+@pytest.mark.parametrize("function", [noisy, with_state, changing_its_input, two_views, lambda h, scale: h.softmax(0)])
+def test_a_second_derivative_repeats_the_call_as_it_was(function):
+    found = []
+    for run in (compiled(function), function):
+        torch.manual_seed(1)
+        h = (x := torch.rand(8, requires_grad=True)) * 1
+        y = run(h, torch.ones(8))
+        loss = (y[0] * y[1] if isinstance(y, tuple) else y).sum() + h.square().sum()
+        found.append(
+            ((slope := torch.autograd.grad(loss, x, create_graph=True)[0]), torch.autograd.grad(slope.sum(), x))
+        )
+    torch.testing.assert_close(*found)
+
+
 def test_a_second_derivative_that_eager_cannot_repeat_is_refused():
-    x = torch.rand(256, requires_grad=True)
-    y = compiled(lambda x: x * x * torch.randn_like(x))(x)
-    with pytest.raises(kg.FuseError, match="second derivative"):
+    x, scale = torch.rand(8, requires_grad=True), torch.ones(8)
+    y = compiled(lambda x, scale: (x + scale).exp())(x, scale)
+    scale.data += 1
+    with pytest.raises(kg.FuseError, match="gave other gradients"):
         torch.autograd.grad(y.sum(), x, create_graph=True)
 
 
-def test_a_graph_can_be_retained():
-    model, x = Block(), torch.randn(6, 16, requires_grad=True)
-    y = compiled(model)(x).sum()
-    torch.testing.assert_close(*(torch.autograd.grad(y, x, retain_graph=True) for _ in range(2)))
+def test_checkpointing_around_compiled_calls_drops_their_inputs():
+    run, seen = compiled(torch.sin), []
+
+    def block(x):
+        for _ in range(3):
+            x = run(x) * 2
+            seen.append(weakref.ref(x))
+        return x.sum()
+
+    loss = checkpoint(block, torch.ones(4, requires_grad=True) * 1, use_reentrant=False)
+    assert [reference() for reference in seen] == [None] * 3
+    loss.backward()
+
+
+def test_a_graph_can_be_retained_after_an_ordinary_backward_pass():
+    run, x = compiled(Block()), torch.randn(6, 16, requires_grad=True)
+    wanted, y = torch.autograd.grad(run(x).sum(), x), run(x).sum()
+    torch.testing.assert_close([torch.autograd.grad(y, x, retain_graph=True) for _ in range(2)], [wanted] * 2)
+
+
+def test_tangents_and_gradients_that_kernels_cannot_take_go_to_torch():
+    def function(x):
+        return x.softmax(0) * 2
+
+    found, x = [], torch.randn(5, requires_grad=True)
+    for run in (torch.compile(function, backend=kg.torch_backend), function):
+        with forward_ad.dual_level():
+            tangent = forward_ad.unpack_dual(run(forward_ad.make_dual(x.detach(), x.detach()))).tangent
+        zeros = torch.autograd.grad(run(x).sgn().sum(), x)
+        found.append((tangent, zeros[0] + 0, torch.autograd.functional.jacobian(run, x, vectorize=True)))
+    torch.testing.assert_close(*found)
 
 
 def test_options_go_to_fuse_and_max_autotune_tunes(launches, tmp_path, monkeypatch):

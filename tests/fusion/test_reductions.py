@@ -253,6 +253,30 @@ def test_a_label_out_of_range_ends_the_kernel():
         kg.fuse(F.cross_entropy)(torch.zeros(2, 8), torch.tensor([0, 8]))
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+def test_threads_without_a_row_fail_no_check(device, axis):
+    def marked(x):
+        last = x.isfinite().sum(axis, keepdim=True) - 1
+        return torch.zeros_like(x).scatter(axis, x.argmax(axis, True), 1).scatter(axis, last, 2)
+
+    x = random(device, 6, 20)
+    assert torch.equal(kg.fuse(marked)(x), marked(x))
+
+
+@pytest.mark.filterwarnings("ignore:Using a target size")
+def test_a_wider_out_and_a_broadcast_operand(device):
+    def function(x, out):
+        torch.sum(x, 1, out=out)
+        return F.mse_loss(x.float()[0], x.float()), x[:1].expand(8, 40).float().var(0)
+
+    x, outs = torch.full((2, 40), 3000, dtype=torch.float16, device=device), torch.zeros(2, device=device)
+    fused, source = kg.fuse(function), x.clone().requires_grad_()
+    torch.testing.assert_close(fused(x, outs), function(x, outs.clone()))
+    assert outs.tolist() == [120_000] * 2
+    kg.fuse(lambda x: F.mse_loss(x[0], x))(source).backward()
+    assert not source.grad.any()
+
+
 def hard_rows(device):
     x = random(device, 6, 3000)
     x[0] += 1e4

@@ -18,6 +18,8 @@ def through_aot_autograd(
     from torch._functorch.partitioners import min_cut_rematerialization_partition
 
     def compiler(kind: str, graph: Any, inputs: Sequence[Any]) -> Boxed:
+        if kind == "forward":  # or a backward pass may refuse retain_graph, for fear of buffers that were reused
+            torch._guards.TracingContext.get().fw_metadata.bw_donated_idxs = []
         compiled = compile_graph(graph, kind)
         vars(compiled)["_boxed_call"] = True
         return compiled
@@ -30,7 +32,7 @@ def through_aot_autograd(
         decompositions=get_decompositions([getattr(torch.ops.aten, name) for name in decomposed]),
         keep_inference_input_mutations=True,
     )
-    with torch._functorch.config.patch(donated_buffer=False):  # none is reused, and they would rule out retain_graph
+    with torch._functorch.config.patch(donated_buffer=False):
         return backend(module, inputs)
 
 
@@ -68,8 +70,23 @@ def copy_each(targets: Sequence[Any], sources: Sequence[Any]) -> None:
     torch._foreach_copy_(targets, sources)
 
 
-def version_of(tensor: Any) -> int:
-    return int(tensor._version)
+def changed_inputs(module: Any) -> list[int]:
+    """Of a graph of Dynamo's, whose fake tensors have been through it once. Batch norm's statistics do not show."""
+    examples = (node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder"))
+    return [k for k, x in enumerate(examples) if hasattr(x, "is_inference") and not x.is_inference() and x._version]
+
+
+def base_of_view(tensor: Any) -> Any:
+    """Or None."""
+    return getattr(tensor, "_base", None)
+
+
+def transforms_active() -> Callable[[], bool]:
+    """Says whether forward-mode autograd or a transform of torch.func is at work."""
+    import torch
+
+    forward = vars(torch.autograd.forward_ad)
+    return lambda: bool(forward["_current_level"] >= 0 or torch._C._are_functorch_transforms_active())
 
 
 def keeps_graph() -> bool:

@@ -2,17 +2,14 @@
 
 import logging
 import operator
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-
 from kgauge.compat import torch_compile as compat
 from kgauge.errors import InputError, check_choice
-from kgauge.fusion.backend.graphs import device_of, lazily
+from kgauge.fusion.backend.graphs import device_of, lazily, unless_gradients_lack_memory
 from kgauge.fusion.backend.mutations import write_in_place, written_inputs
-from kgauge.fusion.backend.second_derivative import Rerun
+from kgauge.fusion.backend.second_derivative import Rerunnable
 from kgauge.fusion.fuse import fuse
 
 _MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
@@ -40,13 +37,14 @@ def torch_backend(
         settings = fuse(operator.add, **{"tune": mode.startswith("max-autotune")} | (options or {}))._options
     except TypeError as error:
         raise InputError(f"The backend's options are those of kg.fuse: {error}.") from None
-    last, trains, replays = threading.local(), False, False
+    rerunnable, trains, replays = Rerunnable(module), False, False
 
     def compile_graph(graph: Any, kind: str) -> compat.Boxed:
         nonlocal trains, replays
         written, device = written_inputs(graph.graph), device_of(graph)
         write_in_place(graph.graph)
         run = lazily(graph, settings)
+        run = unless_gradients_lack_memory(run, graph) if kind == "backward" else run
         if (
             mode == "reduce-overhead"
             and device is not None
@@ -59,16 +57,18 @@ def torch_backend(
             else:
                 run, replays = compat.replayed(run, graph, kind, device.index, written), True
         trains |= kind == "forward"
-        return _noting_masks(run, graph, last) if kind == "forward" else run
+        return rerunnable.watching(run, graph, device) if kind == "forward" else run
 
     compiled = compat.through_aot_autograd(module, example_inputs, _DECOMPOSED.split(), compile_graph)
 
-    def call(*args: Any) -> Any:
-        results = compiled(*args)
-        Rerun(module.forward, args, vars(last).pop("masks", ())).attach(results)
-        return results
+    transformed = compat.transforms_active()
 
-    return call if trains else compiled
+    def call(*args: Any) -> Any:
+        if transformed():  # kernels would lose the tangents
+            return module.forward(*args)
+        return rerunnable.call(compiled, args) if trains else compiled(*args)
+
+    return call
 
 
 def _after(first: Callable[[], None], run: compat.Boxed) -> compat.Boxed:
@@ -77,17 +77,3 @@ def _after(first: Callable[[], None], run: compat.Boxed) -> compat.Boxed:
         return run(args)
 
     return call
-
-
-def _noting_masks(run: compat.Boxed, module: Any, notes: Any) -> compat.Boxed:
-    """Dropout's are among the results that a forward graph saves. A second derivative needs them too."""
-    dropouts = module.graph.find_nodes(op="call_function", target=torch.ops.aten.native_dropout.default)
-    outputs = list(module.graph.find_nodes(op="output")[0].args[0])
-    masks = [outputs.index(x) for node in dropouts for x in node.users if x.args[1] == 1 and x in outputs]
-
-    def call(args: list[Any]) -> Sequence[Any]:
-        results = run(args)
-        notes.masks = [results[k] for k in masks]
-        return results
-
-    return call if masks else run

@@ -78,6 +78,20 @@ def lazily(module: Any, options: FuseOptions) -> compat.Boxed:
     return call
 
 
+def unless_gradients_lack_memory(run: compat.Boxed, backward: Any) -> compat.Boxed:
+    """Autograd's own zeros and the batched gradients of a vectorised Jacobian have none, so torch runs those."""
+    given = [k for k, node in enumerate(backward.graph.find_nodes(op="placeholder")) if "tangents" in node.name]
+
+    def call(args: list[Any]) -> Sequence[Any]:
+        try:
+            in_memory = all(args[k].data_ptr() or not args[k].numel() for k in given if hasattr(args[k], "data_ptr"))
+        except RuntimeError:
+            in_memory = False
+        return run(args) if in_memory else backward(*args)
+
+    return call
+
+
 def _extracts(groups: Sequence[Group], late: set[Any]) -> dict[Group, Extract]:
     wanted = {source for node in late for source in sources_of(node)}
     for group in groups:

@@ -49,8 +49,10 @@ class Script:
             )
         (output,) = self._module.graph.find_nodes(op="output")
         returned, reads = self._text(output.args[0], exact=True)
-        if self._seeds:
-            draw = functools.partial(torch.randint, -(2**63), 2**63 - 1, (self._seeds,), device=self._device)
+        if count := len(
+            self._module.graph.find_nodes(op="call_function", target=torch.ops.aten.native_dropout.default)
+        ):
+            draw = functools.partial(draw_seeds, count, self._device)
             self._statements.insert(0, _Statement(["seeds"], f"{self._constant(draw)}().split(1)", []))
         last = {name: k for k, x in enumerate(self._statements) for name in (*x.targets, *x.reads)}
         inputs = [self._names[node] for node in self._inputs]
@@ -149,6 +151,11 @@ class Script:
         function: Callable[..., Any] = eval(f"lambda {parameters}: {expression}", self._globals)
         function.__code__ = function.__code__.replace(co_filename=line[0], co_firstlineno=line[1], co_name="<compiled>")
         return f"{self._constant(function)}({parameters})"
+
+
+def draw_seeds(count: int, device: Any) -> Any:
+    """One for each dropout of a graph, before its first call."""
+    return torch.randint(-(2**63), 2**63 - 1, (count,), device=device)
 
 
 def _by_dtypes(copies: Sequence[Any]) -> list[list[Any]]:

@@ -42,7 +42,7 @@ class KernelShape(NamedTuple):
     shared_bytes: int = 0
     tensor_maps: tuple[TensorMapSpec, ...] = ()  # one for each staged operand; the pointer is filled in at launch
     levels: tuple[Level, ...] = ()  # of each operand, in a kernel that reduces
-    streamed: tuple[int, ...] = ()  # the inputs of such a kernel that no other row shares
+    streamed: tuple[int, ...] = ()  # the inputs of such a kernel that come from memory, and not from the cache
 
 
 class Schedule(Protocol):

@@ -42,9 +42,9 @@ def plan(graph: Graph, layout: Layout, nesting: Nest, device: DeviceInfo, knobs:
     levels = _levels(graph, layout, nesting)
     elements = [k for k, x in enumerate(layout.operands) if levels[k] is Level.ELEMENT and x.source == "memory"]
     streamed = [
-        k for k in elements if k < len(layout.inputs) and (not kept or layout.moves_along(layout.inputs[k]) & kept)
+        k for k in elements if k < len(layout.inputs) and 4 * _elements_of(layout, layout.inputs[k]) > layout.count
     ]
-    lead = max(elements, key=lambda k: _bytes_of(layout, layout.operands[k]), default=0)
+    lead = max(elements, key=lambda k: _elements_of(layout, x := layout.operands[k]) * x.dtype.itemsize, default=0)
     steps = {axis: abs(stride) for axis, stride in enumerate(layout.operands[lead].strides) if stride}
     across = nesting.group is None and not nesting.over_rows and min(steps, key=steps.__getitem__, default=-1) in kept
     group = [] if nesting.group is None else [nesting.group]
@@ -120,8 +120,8 @@ def _levels(graph: Graph, layout: Layout, nesting: Nest) -> tuple[Level, ...]:
     return (*map(level, layout.inputs), *map(level, layout.outputs, written))
 
 
-def _bytes_of(layout: Layout, operand: Operand) -> int:
-    return operand.dtype.itemsize * math.prod(layout.shape[axis] for axis in layout.moves_along(operand))
+def _elements_of(layout: Layout, operand: Operand) -> int:
+    return math.prod(layout.shape[axis] for axis in layout.moves_along(operand))
 
 
 def _width(layout: Layout, group: int) -> tuple[int, bool]:

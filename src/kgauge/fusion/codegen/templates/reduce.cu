@@ -4,25 +4,31 @@
 //   OVER_ROWS       a block takes one row after another, and keeps partial totals for its columns.
 #define FOR_PACKS(u) KG_UNROLL for (int u = 0; u < PACKS; ++u)
 
-// Elements i to i + lanes. With no lanes, i is still safe to read, which spares loads a test.
-struct Spot { Index i; int lanes; };
+// Elements i to i + lanes. Past an item's end, and past the last item, a spot repeats elements that exist. So loads need
+// no test, and a team without an item of its own computes nothing that could fail a check.
+struct Spot {
+  Index i;
+  int lanes;
+  bool counts, is_own;  // whether it lies within its item; and whether that item exists, too
+};
 
 KG_INLINE Spot spot_of(const Params& p, Index item, Index position) {
   const Index length = p.tiling.length, count = p.tiling.count;
+  const bool counts = position < p.tiling.positions;
+  position = min(position, p.tiling.positions - 1);
   if constexpr (ACROSS) {
-    const bool inside = item * VECTOR < count;
-    const Index column = inside ? item * VECTOR : 0;
-    const int lanes = RAGGED ? lanes_within(count - column) : VECTOR;
-    return {min(position, length - 1) * count + column, inside && position < length ? lanes : 0};
+    const bool exists = item * VECTOR < count;
+    const Index column = exists ? item * VECTOR : 0;
+    return {position * count + column, RAGGED ? lanes_within(count - column) : VECTOR, counts, counts && exists};
+  } else {
+    const Index row = min(item, count - 1) * length;
+    Index start = position * VECTOR;
+    if constexpr (!RAGGED) return {row + start, VECTOR, counts, counts && item < count};
+    if constexpr (PEELED >= 0) start -= misalignment(PEELED, address(p, PEELED, offset_of(p, PEELED, row))) / itemsize(PEELED);
+    if (!counts || start >= length) return {row, lanes_within(length), false, false};
+    const Index first = max(start, (Index)0);
+    return {row + first, (int)(min(start + VECTOR, length) - first), true, item < count};
   }
-  const Index row = min(item, count - 1) * length;
-  const bool inside = item < count && position < p.tiling.positions;
-  Index start = min(position, p.tiling.positions - 1) * VECTOR;
-  if constexpr (!RAGGED) return {row + start, inside ? VECTOR : 0};
-  if constexpr (PEELED >= 0) start -= misalignment(PEELED, address(p, PEELED, offset_of(p, PEELED, row))) / itemsize(PEELED);
-  const Index end = min(start + VECTOR, length);
-  start = max(start, (Index)0);
-  return start < end ? Spot{row + start, inside ? (int)(end - start) : 0} : Spot{row, 0};
 }
 
 // `if constexpr` stands wherever it can, since NVRTC takes long over code that it will drop only later.
@@ -47,7 +53,7 @@ template <int MOMENT, int COUNT> KG_INLINE void load(const Params& p, const Spot
     Fetched fetched[COUNT][OPERANDS];
     KG_UNROLL for (int u = 0; u < COUNT; ++u) FOR_INPUTS(k) if (is_loaded(k, MOMENT)) {
       if (is_whole(k)) packs[u][k] = read_pack(p, k, address(p, k, offset_of(p, k, spots[u].i)));
-      else if constexpr (RAGGED) fetched[u][k] = spots[u].lanes ? fetch(p, k, spots[u].i, spots[u].lanes) : Fetched{};
+      else if constexpr (RAGGED) fetched[u][k] = fetch(p, k, spots[u].i, spots[u].lanes);
     }
     KG_UNROLL for (int u = 0; u < COUNT; ++u) FOR_INPUTS(k) if (is_loaded(k, MOMENT)) {
       if constexpr (RAGGED) if (!is_whole(k)) packs[u][k] = fetched[u][k].join(k);
@@ -57,16 +63,33 @@ template <int MOMENT, int COUNT> KG_INLINE void load(const Params& p, const Spot
 }
 
 KG_INLINE void write(const Params& p, int k, const Spot& spot, const Pack& pack) {
-  if (!spot.lanes) return;
+  if (!spot.is_own) return;
   if constexpr (RAGGED) if (!is_whole(k)) return store(p, k, spot.i, spot.lanes, pack);
   store_aligned(address(p, k, offset_of(p, k, spot.i)), access_of(k) == UNIFORM ? itemsize(k) : pack_bytes(k), pack);
 }
 
-// A block's share of the totals at a spot.
+// A block's share of the totals at a spot. The last loop is not unrolled: NVRTC's time explodes over dozens of addresses.
 template <int LANES> KG_INLINE void write_share(const Params& p, int k, const Spot& spot, Index share, const Word (&words)[LANES]) {
-  KG_UNROLL for (int lane = 0; lane < LANES; ++lane) if (lane < spot.lanes) {
-    const u64 word = words[lane];
-    store_aligned(address(p, k, offset_of(p, k, spot.i + lane)) + (long long)share * p.tiling.apart * itemsize(k), itemsize(k), {{(unsigned)word, (unsigned)(word >> 32)}});
+  if constexpr (!RAGGED && LANES * sizeof(Word) >= 16) {
+    char* at = address(p, k, share * p.tiling.apart + offset_of(p, k, spot.i));
+    if (itemsize(k) == sizeof(Word) && p.strides[k][RANK - 1] == 1 && (u64)at % 16 == 0) {
+      constexpr int COUNT = 16 / sizeof(Word);
+      if (spot.is_own) KG_UNROLL for (int lane = 0; lane < LANES; lane += COUNT) {
+        Pack pack;
+        KG_UNROLL for (int within = 0; within < COUNT; ++within) pack.set_bits(sizeof(Word), within, words[lane + within]);
+        store_aligned(at + lane * sizeof(Word), 16, pack);
+      }
+      return;
+    }
+  }
+  Word rest[LANES];
+  KG_UNROLL for (int lane = 0; lane < LANES; ++lane) rest[lane] = words[lane];
+  const int lanes = spot.is_own ? min(spot.lanes, LANES) : 0;
+  _Pragma("unroll 1") for (int lane = 0; lane < lanes; ++lane) {
+    const u64 word = rest[0];
+    const Index offset = share * p.tiling.apart + offset_of(p, k, spot.i + lane);
+    store_aligned(address(p, k, offset), itemsize(k), {{(unsigned)word, (unsigned)(word >> 32)}});
+    KG_UNROLL for (int next = 1; next < LANES; ++next) rest[next - 1] = rest[next];
   }
 }
 
@@ -113,7 +136,7 @@ struct Member {
         KG_PHASE("compute");
         Terms terms;
         compute<STAGE>(held.packs[u], p.scalars, known, kept[u], terms);
-        if constexpr (STAGE < LAST || SPLIT || OVER_ROWS) FOR_TOTALS(j) if (spot.lanes && stage_of_total(j) == STAGE && level_of_total(j) != GROUP) {
+        if constexpr (STAGE < LAST || SPLIT || OVER_ROWS) FOR_TOTALS(j) if ((OVER_ROWS && STAGE == LAST ? spot.is_own : spot.counts) && stage_of_total(j) == STAGE && level_of_total(j) != GROUP) {
           if constexpr (OVER_ROWS && STAGE == LAST) add_lanes(j, columns[u][j], terms[j]);
           else if constexpr (ACROSS) add_lanes(j, totals[j], terms[j]);
           else totals[j][0] = combine(j, totals[j][0], total_of_pack(j, terms[j], RAGGED ? spot.lanes : VECTOR));

@@ -9,7 +9,7 @@ from kgauge.fusion.frontends.expressions import Expr, Fixed, Wide, term
 from kgauge.fusion.frontends.torch.elementwise import where
 from kgauge.fusion.frontends.torch.norms import contiguous
 from kgauge.fusion.frontends.torch.reductions import is_picked
-from kgauge.fusion.frontends.torch.structural import asked, aten
+from kgauge.fusion.frontends.torch.structural import aten, require_float
 from kgauge.fusion.frontends.totals import computed, total
 from kgauge.fusion.frontends.traced import Traced
 from kgauge.fusion.frontends.tracing import Tracer, laid_out_like
@@ -95,7 +95,7 @@ def _of_differences(name: str, loss: Callable[..., Expr]) -> Callable[..., Trace
 
 def _of_differences_backward(slope: Callable[..., Expr]) -> Callable[..., Traced]:
     def entry(trace: Tracer, g: Traced, x: Traced, target: Traced, reduction: int, *more: Any) -> Traced:
-        asked(trace, aten.sigmoid_, x)  # only floats
+        require_float(x)
         differences = computed(term(x) - target)
         count = totals.count(differences, totals.axes_of(differences, None)) if reduction == _MEAN else 1
         return contiguous(slope(term(differences), *more) * g * (1 / (count or 1)), x._spec.dtype)

@@ -14,7 +14,7 @@ from kgauge.fusion.frontends import totals
 from kgauge.fusion.frontends.expressions import Expr, Fixed, term
 from kgauge.fusion.frontends.frontend import Spec
 from kgauge.fusion.frontends.torch.reductions import first_result
-from kgauge.fusion.frontends.torch.structural import asked, aten
+from kgauge.fusion.frontends.torch.structural import asked, aten, require_float
 from kgauge.fusion.frontends.totals import Axes, computed, quick_mean, reduced, total, widened
 from kgauge.fusion.frontends.traced import Traced
 from kgauge.fusion.frontends.tracing import Tracer, laid_out_like
@@ -158,7 +158,7 @@ def _group_norm(
         or any(p and p._spec.shape != (channels,) for p in (weight, bias))
     ):
         raise InputError(f"The shape {x._spec.shape} does not fit {groups} groups of {channels} channels in all.")
-    asked(trace, aten.sigmoid_, x)  # only floats
+    require_float(x)
     axes, parameters = tuple(range(2, rank)), (_in_groups(each, 0, groups, rank - 1) for each in (weight, bias))
     y, *statistics = _normalised(_in_groups(x, 1, groups, rank), axes, next(parameters), next(parameters), eps)
     kept = (weight or bias or x)._spec.dtype

@@ -8,7 +8,7 @@ from typing import Any
 from kgauge.fusion.frontends import totals
 from kgauge.fusion.frontends.expressions import Expr, Fixed, term
 from kgauge.fusion.frontends.frontend import Spec
-from kgauge.fusion.frontends.torch.structural import asked, aten, spec_like
+from kgauge.fusion.frontends.torch.structural import asked, aten, require_float, spec_like
 from kgauge.fusion.frontends.totals import Axes, cast, computed, reduced, total, widened
 from kgauge.fusion.frontends.traced import Traced
 from kgauge.fusion.frontends.tracing import Tracer
@@ -73,7 +73,7 @@ def _aminmax(trace: Tracer, x: Traced, *, dim: int | None = None, keepdim: bool 
 
 def _variance(*, root: bool, with_mean: bool) -> Callable[..., Any]:
     def entry(trace: Tracer, x: Traced, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
-        asked(trace, aten.sigmoid_, x)  # only floats
+        require_float(x)
         like, axes = asked(trace, aten.mean, x, dim, keepdim), _axes(x, dim)
         found = totals.moments(widened(x), axes, 1 if correction is None else correction)
         spread = computed(Expr("sqrt", found.variance)) if root else found.variance

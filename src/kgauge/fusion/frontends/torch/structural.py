@@ -30,6 +30,11 @@ def asked(trace: Tracer, function: Callable[..., Any], *args: Any, **options: An
     return ask(trace.frontend, trace.device, function, args, options)
 
 
+def require_float(x: Traced) -> None:
+    if x._spec.dtype.kind != "f":
+        raise InputError(f"It takes floats, not {x._spec.dtype}.")
+
+
 def spec_like(trace: Tracer, x: Traced, **options: Any) -> Spec:
     return trace.result_of(aten.empty_like, [x], options)
 
@@ -284,7 +289,7 @@ def _like_product(trace: Tracer, meaning: Expr, *operands: Traced) -> Traced:
 
 def _glu(trace: Tracer, x: Traced, axis: int = -1) -> Traced:
     a, b = _halves(trace, x, axis)
-    asked(trace, aten.sigmoid_, x)
+    require_float(x)
     return _like_product(trace, term(a) * Expr("sigmoid", b), a, b)
 
 
@@ -301,7 +306,7 @@ def _log_sigmoid(trace: Tracer, x: Traced) -> tuple[Traced, Traced]:
 
 
 def _frexp(trace: Tracer, x: Traced) -> tuple[Traced, Traced]:
-    asked(trace, aten.sigmoid_, x)
+    require_float(x)
     spec = spec_like(trace, x)
     wide = spec._replace(dtype=dtypes.FLOAT64 if spec.dtype.bits == 64 else dtypes.FLOAT32)
     exponent = trace.compute(Expr("exponent", x), wide)

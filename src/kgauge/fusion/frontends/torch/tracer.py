@@ -38,6 +38,7 @@ _MAX_LITERAL = 64  # elements of a tensor that the function makes from a list
 _DECOMPOSED = {"rot90", "diagonal_backward", "diag_embed", "pixel_shuffle", "pixel_unshuffle", "channel_shuffle"}
 _LAZY_VIEWS = {"_neg_view", "_conj", "view_as_real", "view_as_complex"}  # they change values, which strides cannot say
 _VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}  # beside those that say so themselves
+_REDUCED_IN_OUT = {"sum", "nansum", "prod", "mean"}  # they work in the dtype of their out=
 _PLACEMENT = ("device", "layout", "pin_memory", "generator")
 
 
@@ -265,6 +266,8 @@ class TensorTracer(Tracer):
 
     def _into_outs(self, op: Any, outs: Sequence[str], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         targets = [kwargs.pop(name) for name in outs]
+        if describe(op).name in _REDUCED_IN_OUT and kwargs.get("dtype") is None:
+            kwargs["dtype"] = targets[0].dtype
         with _Mode(self):
             found = op.overloadpacket(*args, **kwargs)
         for target, value in zip(targets, found if outs[1:] else [found], strict=True):

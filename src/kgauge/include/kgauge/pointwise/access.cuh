@@ -83,7 +83,7 @@ KG_INLINE Pack read(const Params& p, int k, const char* at, int bytes) {
     KG_UNROLL for (int lane = 0; lane < bytes / itemsize(k); ++lane) pack.set_bits(itemsize(k), lane, first + lane);
     return pack;
   }
-  pack = kg::philox(*(const u64*)p.pointers[ADDRESSED - 1], (u64)at / 16);
+  if constexpr (INDEXES > 0) pack = kg::philox(*(const u64*)p.pointers[ADDRESSED - 1], (u64)at / 16);
   if (bytes <= 8 && (u64)at & 8) pack = {{pack.word[2], pack.word[3]}};
   if (bytes == 4 && (u64)at & 4) pack = {{pack.word[1]}};
   return pack;
@@ -109,11 +109,11 @@ struct Fetched {
     if (VECTOR == 1 || (access_of(k) != SHIFTED && access_of(k) != ROWS) || !shift) return low;
     const int words = pack_bytes(k) / 4;
     if (!words) return {{(low.word[0] | high.word[0] << 16) >> 8 * shift}};
-    unsigned all[8];
+    unsigned all[8] = {};
     KG_UNROLL for (int i = 0; i < words; ++i) all[i] = low.word[i], all[words + i] = high.word[i];
     // Registers cannot be indexed at run time, so move by one bit of the shift at a time.
-    KG_UNROLL for (int step = words / 2; step; step /= 2)
-      KG_UNROLL for (int i = 0; i < words + step; ++i) all[i] = shift & 4 * step ? all[i + step] : all[i];
+    KG_UNROLL for (int i = 0; i < 6; ++i) all[i] = words == 4 && shift & 8 ? all[i + 2] : all[i];
+    KG_UNROLL for (int i = 0; i < 5; ++i) all[i] = words >= 2 && shift & 4 ? all[i + 1] : all[i];
     Pack pack = {};
     KG_UNROLL for (int i = 0; i < words; ++i) pack.word[i] = __funnelshift_r(all[i], all[i + 1], 8 * shift);
     return pack;
