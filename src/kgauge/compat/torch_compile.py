@@ -32,7 +32,8 @@ def through_aot_autograd(
         decompositions=get_decompositions([getattr(torch.ops.aten, name) for name in decomposed]),
         keep_inference_input_mutations=True,
     )
-    with torch._functorch.config.patch(donated_buffer=False):
+    # With generators of its own for checkpointed dropout, a graph would not follow a new seed.
+    with torch._functorch.config.patch(donated_buffer=False, graphsafe_rng_functionalization=False):
         return backend(module, inputs)
 
 

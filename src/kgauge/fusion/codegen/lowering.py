@@ -47,6 +47,7 @@ class InputForms(NamedTuple):
     counting: Collection[int] = ()  # those among them to which each lane adds its number
     totals: Mapping[int, str] = {}  # the C++ for each reduce node, once it is complete
     divisors: Collection[int] = ()  # the divisions whose divisor many elements share
+    always_fast: bool = False  # whether even a value that is then rounded as eager would may be approximated
 
 
 def lower(graph: Graph, forms: InputForms, *, eager_rounding: bool) -> Lowered:
@@ -131,7 +132,7 @@ def _expression(graph: Graph, node: Node, operands: list[str], exact: bool, form
         return f"kg::to_odd_float({operands[0]})" if direct else f"({c_type(node.dtype)}){operands[0]}"
     op = OPERATORS[node.op]
     template = op.cuda if operand_dtype.kind == "f" else op.integer
-    if node.value == APPROXIMATE and not exact:
+    if node.value == APPROXIMATE and (forms.always_fast or not exact):
         template = op.fast
     if template is None:
         raise FuseError(f"Cannot fuse {op.name} on {operand_dtype}. Cast the operands first.")

@@ -45,6 +45,7 @@ class Stages:
         self._of_pack = set() if self._across else same_in_all_lanes(graph, forms) - self._of_row
         shared = self._of_row | self._of_pack
         self._forms = forms._replace(
+            always_fast=not eager_rounding,
             totals={
                 index: _from_word(
                     graph.nodes[index],

@@ -15,7 +15,7 @@ from kgauge.runtime.device import DeviceInfo
 
 THREADS = 256
 _WARP, _MAX_THREADS, _MAX_CLUSTER = 32, 1024, 8
-_LINE_BYTES = 128
+_RESIDENT_THREADS, _LINE_BYTES = 2048, 128
 _BYTES_IN_FLIGHT = 64  # for each thread, when there are many rows
 _BYTES_HELD = 128  # the most that a thread keeps of its row; half of that in a block of 1,024
 
@@ -145,17 +145,17 @@ def _busy_packs(work: _Work) -> int:
 
 
 def _for_rows(work: _Work, device: DeviceInfo, knobs: Knobs) -> _Team:
-    # While the card has threads to spare, the shortest chain of instructions wins.
-    per_sm = work.items * work.positions / device.sm_count
-    wanted = knobs.tile or min(_busy_packs(work), 1 if per_sm <= 1024 else 2 if per_sm <= 8192 else 8)
+    # While the card has threads to spare, the shortest chain of instructions wins. After that, two packs do where a
+    # block of the usual size holds the row: more leave fewer blocks running, whose stages then overlap less.
+    has_room = work.items * work.positions <= _RESIDENT_THREADS * device.sm_count
+    fits = work.positions <= 2 * THREADS and work.pack_bytes >= PACK_BYTES
+    wanted = knobs.tile or min(_busy_packs(work), 1 if has_room else 2 if fits else 8)
     threads = max(_power_of_two(ceil_div(work.positions, wanted)), work.smallest_team)
-    few = work.items <= device.sm_count
-    if threads <= (knobs.threads or (_MAX_THREADS if few else 512)):
+    largest = knobs.threads or (_MAX_THREADS if work.items <= device.sm_count else 512)
+    if threads <= largest:
         return _Team(threads, ceil_div(work.positions, threads), "Each row is held in registers, and read once.")
-    most = _MAX_CLUSTER if device.has_clusters else 1
-    members = knobs.threads or min(
-        max(THREADS, threads // most if few or most == 1 else 0), _MAX_THREADS if few else 512
-    )
+    # Small blocks in a cluster beat large ones, by up to 2× on a long row.
+    most, members = (_MAX_CLUSTER, knobs.threads or THREADS) if device.has_clusters else (1, largest)
     cluster = min(threads // members, most)
     for size in (size for size in (256, 512, 1024) if size >= members):
         packs = ceil_div(work.positions, size * cluster)

@@ -13,6 +13,7 @@ from kgauge.fusion.frontends.totals import Axes, cast, computed, reduced, total,
 from kgauge.fusion.frontends.traced import Traced
 from kgauge.fusion.frontends.tracing import Tracer
 from kgauge.runtime import dtypes
+from kgauge.runtime.device import HOST
 
 Meaning = Callable[[Traced, Axes, Spec], Traced]
 """Takes the operand, the axes, and what torch gives for miniatures."""
@@ -42,6 +43,11 @@ def _plain(name: str, meaning: Meaning, axes_of: Callable[..., Axes] = _axes) ->
 
 def _without_nan(x: Traced) -> Traced:
     return computed(Expr("where", Expr("isnan", x), Fixed(0), x), x._spec.dtype)
+
+
+def _mean(x: Traced, axes: Axes, like: Spec) -> Traced:
+    """As torch's own kernels do, it divides on the CPU and multiplies on the GPU."""
+    return (totals.mean if x._trace.device == HOST else totals.quick_mean)(widened(x, like.dtype), axes)
 
 
 def _logsumexp(x: Traced, axes: Axes, like: Spec) -> Traced:
@@ -114,7 +120,7 @@ _MEANINGS: dict[str, Meaning] = {
     "sum": lambda x, axes, like: total(widened(x, like.dtype), axes),
     "nansum": lambda x, axes, like: total(widened(_without_nan(x), like.dtype), axes),
     "prod": lambda x, axes, like: reduced("multiply", cast(x, like.dtype), axes),
-    "mean": lambda x, axes, like: totals.mean(widened(x, like.dtype), axes),
+    "mean": _mean,
     "amax": lambda x, axes, like: totals.extreme("maximum", x, axes),
     "amin": lambda x, axes, like: totals.extreme("minimum", x, axes),
     "argmax": lambda x, axes, like: totals.place_of_extreme("maximum", x, axes),
