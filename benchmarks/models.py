@@ -21,7 +21,8 @@ from targets import target
 
 import kgauge as kg
 
-MODELS, AT_ONCE, PATIENCE_S = MAIN | OTHERS, 6, 900
+MODELS, PATIENCE_S = MAIN | OTHERS, 900
+AT_ONCE = 3  # three of the largest training steps fill 60 GiB
 BACKENDS = ("eager", "Inductor", "kgauge")
 
 

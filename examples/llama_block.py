@@ -1,4 +1,4 @@
-"""Traces a Llama block, finds its pointwise chains, fuses them, and shows the gain. It needs `transformers`."""
+"""Traces a Llama block, fuses all that lies between its matmuls, and shows the gain. It needs `transformers`."""
 
 import logging
 
@@ -31,7 +31,7 @@ def main():
     block, x, kwargs = make_block(kg.current_platform() == "cuda")
     fused = torch.compile(block, backend=kg.torch_backend)  # or backend="kgauge"
 
-    print("The chains:")
+    print("What was fused:")
     logging.basicConfig(format="  %(message)s")
     logging.getLogger("kgauge").setLevel(logging.INFO)
     fused(x, **kwargs)

@@ -2,6 +2,7 @@
 
 import collections
 import math
+import sys
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import torch
 import torch.nn.functional as F
 
 import kgauge as kg
+from kgauge.fusion.launch import specializer
 from kgauge.runtime.registry import platform_on
 
 
@@ -81,6 +83,25 @@ def test_the_other_half_of_a_row_needs_no_temporary(monkeypatch):
     x = np.ones((4, 16), "f")
     kg.fuse(lambda x: x * 3)(x[:, :8], out=x[:, 8:])
     assert x.sum() == 4 * 8 * 4
+
+
+def test_math_on_a_number_is_redone_without_a_new_trace(monkeypatch):
+    root, traces = math.sqrt, []
+    monkeypatch.setattr(
+        specializer,
+        "record",
+        lambda *args, real=specializer.record, **kwargs: traces.append(1) or real(*args, **kwargs),
+    )
+
+    def corrected(x, step):
+        return x / root(1 - 0.999**step) * math.cos(math.pi * step / 50)
+
+    fused, x = kg.fuse(corrected), torch.linspace(-1, 1, 8)
+    for step in range(2, 8):
+        torch.testing.assert_close(fused(x, step), corrected(x, step))
+    assert len(traces) == 1 and root is math.sqrt and math is sys.modules["math"]
+    with pytest.raises(kg.FuseError, match="math domain error"):
+        fused(x, -1)
 
 
 def test_scalars_and_sizes_do_not_recompile(device):

@@ -19,7 +19,7 @@ from kgauge.bytecode import UNASSIGNED, cell_content, cells, operands
 from kgauge.compat import torch as compat
 from kgauge.errors import FuseError
 from kgauge.fusion.frontends.names import Names, names_in
-from kgauge.fusion.frontends.symbols import is_number
+from kgauge.fusion.frontends.symbols import is_number, with_symbols
 from kgauge.fusion.frontends.traced import is_stand_in
 from kgauge.fusion.frontends.tracing import CLOSED_OVER
 from kgauge.runtime.arrays.libraries import library_of
@@ -52,6 +52,20 @@ class Captures(NamedTuple):
     guards: list[Guard]
     tensors: list[tuple[dict[str, Any], str]]  # where each is kept
     names: Names
+    mathematics: list[
+        tuple[Callable[[Any], None], Any]
+    ]  # what sets a variable that holds math or a part of it, and that
+
+    @contextlib.contextmanager
+    def with_symbolic_math(self) -> Iterator[None]:
+        """math's functions would take a symbol's value, and so have each new step size traced again."""
+        try:
+            for assign, value in self.mathematics:
+                assign(with_symbols(value))
+            yield
+        finally:
+            for assign, value in self.mathematics:
+                assign(value)
 
     @contextlib.contextmanager
     def replaced(self, values: Sequence[Any]) -> Iterator[None]:
@@ -76,7 +90,7 @@ def find_captures(function: Callable[..., Any]) -> Captures:
         names = walk.found
     if "type" in names.globals and not names.compared.isdisjoint(("Tensor", "Parameter", "ndarray")):
         raise FuseError("Cannot fuse a function that compares type(x) with an array class. Use isinstance.")
-    return Captures(walk.guards, list(walk.tensors.values()), names)
+    return Captures(walk.guards, list(walk.tensors.values()), names, walk.mathematics)
 
 
 class _Reached(NamedTuple):
@@ -91,6 +105,7 @@ class _Walk:
         self._names = self.found = names
         self.guards: list[Guard] = []
         self.tensors: dict[tuple[int, str], tuple[dict[str, Any], str]] = {}
+        self.mathematics: list[tuple[Callable[[Any], None], Any]] = []
         self._guarded: set[tuple[int, Any]] = set()
         seen: dict[tuple[object, bool, bool], Any] = {}
         pending = collections.deque([_Reached(function, "", True)])
@@ -183,6 +198,8 @@ class _Walk:
             self.found |= (own := names_in(function.__code__))
             read = function.__globals__.get
             for name in sorted(own.globals):
+                if with_symbols(read(name)):
+                    self.mathematics.append((functools.partial(function.__globals__.__setitem__, name), read(name)))
                 if name in function.__globals__ or not hasattr(sys.modules["builtins"], name):
                     yield self._by_name(self._guard(function.__globals__, read, name), at._replace(path=""), name)
             for name in operands(function.__code__, "IMPORT_NAME"):
@@ -201,6 +218,8 @@ class _Walk:
                 yield at._replace(value=owner, whole=True)
         # A library's function matters only for what it wraps.
         for name, cell in cells(function) if isinstance(function, types.FunctionType) and at.named else ():
+            if is_users and with_symbols(cell_content(cell)):
+                self.mathematics.append((functools.partial(setattr, cell, "cell_contents"), cell_content(cell)))
             if is_users or callable(cell_content(cell)):
                 yield self._by_name(self._guard(cell, cell_content, cell), at._replace(path=""), name)._replace(
                     whole=name in self._names.whole or not is_users

@@ -1,8 +1,10 @@
 """Python scalars as arguments. Arithmetic on them is recorded and redone on the host for each call."""
 
 import functools
+import math
 import numbers
 import operator
+import types
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NoReturn
 
@@ -34,7 +36,7 @@ class Symbol:
         return type(self.value)
 
     @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(cls, function: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = mapped((args, kwargs or {}), lambda x: x.tag() if type(x) is Symbol else x, keep_types=True)
         return function(*args, **kwargs)
 
@@ -81,6 +83,20 @@ def derive(function: Callable[..., Any], *operands: Any) -> Any:
         return Symbol(key, value, lambda args: function(only(args)), tags)
     first, second = getters
     return Symbol(key, value, lambda args: function(first(args), second(args)), tags)
+
+
+def with_symbols(value: Any) -> Any:
+    """For the math module or one of its functions, a twin that takes symbols too. None for anything else."""
+    return _MATH if value is math else vars(_MATH)[value.__name__] if any(value is x for x in _MATH_FUNCTIONS) else None
+
+
+def _of_symbols(function: Callable[..., Any], *operands: Any) -> Any:
+    return derive(function, *operands) if len(operands) <= 2 and all(map(is_number, operands)) else function(*operands)
+
+
+_MATH_NAMES = "sqrt exp expm1 log log2 log10 log1p pow sin cos tan tanh erf fabs"
+_MATH_FUNCTIONS = [getattr(math, name) for name in _MATH_NAMES.split()]
+_MATH = types.SimpleNamespace(**vars(math) | {x.__name__: functools.partial(_of_symbols, x) for x in _MATH_FUNCTIONS})
 
 
 def _binary(function: Callable[[Any, Any], Any], reflected: bool) -> Callable[[Symbol, Any], Any]:

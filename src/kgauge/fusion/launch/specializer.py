@@ -121,9 +121,10 @@ class Specializer:
             recording = record(function, frontend, device, call, constants_vary=self._constants_vary or bool(kinds))
             try:
                 if tries and kinds and kinds <= {int, float}:
-                    general = record_for_any_numbers(
-                        function, frontend, device, call, recording, constants_vary=self._constants_vary
-                    )
+                    with self._captured().with_symbolic_math():
+                        general = record_for_any_numbers(
+                            function, frontend, device, call, recording, constants_vary=self._constants_vary
+                        )
                     recording, left = (general, None) if general else (recording, left)
             except NeedsValue:
                 left = 0
