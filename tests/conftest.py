@@ -30,6 +30,8 @@ def pytest_configure(config):
         folder = tempfile.TemporaryDirectory(prefix="kgauge-tests-")
         config.add_cleanup(folder.cleanup)
         os.environ["KGAUGE_CACHE_DIR"] = folder.name
+    # Triton's own would hand back a kernel with the paths of another checkout.
+    os.environ["TRITON_CACHE_DIR"] = os.path.join(os.environ["KGAUGE_CACHE_DIR"], "triton")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 

@@ -411,6 +411,16 @@ def test_long_rows_take_a_cluster_where_there_is_one_and_sim_says_that_it_has_no
     assert compile_cubin(ampere._program, "sm_80").code
 
 
+def test_a_long_chain_of_totals_fits_a_clusters_shared_memory():
+    def chain(x):
+        for _ in range(12):
+            x = x - x.amax(-1, keepdim=True)
+        return x
+
+    (plan,) = kg.fuse(chain).plan(torch.empty(300, 32_768, dtype=torch.float64), target="H100").kernels
+    assert plan.cluster == 8 and compile_cubin(plan._program, "sm_90").code
+
+
 def test_tuning_races_the_layouts_of_a_row(device):
     x, fused = whole_numbers(device, 2, 256), kg.fuse(lambda x: x - x.amax(-1, keepdim=True), tune=True)
     assert torch.equal(fused(x), x - x.amax(-1, keepdim=True))

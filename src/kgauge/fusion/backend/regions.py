@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from kgauge.compat import torch_compile as compat
-from kgauge.errors import FuseError, InputError, ScheduleError
+from kgauge.errors import FuseError, InputError
 from kgauge.fusion.backend.nodes import is_static, is_view, line_of, name_of, value_of
 from kgauge.fusion.frontends.frontend import Spec
 from kgauge.fusion.frontends.recording import CallArguments, Result, record
@@ -30,7 +30,7 @@ from kgauge.runtime.device import HOST
 from kgauge.runtime.dtypes import INT64
 from kgauge.runtime.registry import platform_on
 
-REFUSALS = FuseError, InputError, ScheduleError
+REFUSALS = FuseError, InputError
 _RESHAPES = "aten.view.default", "aten._unsafe_view.default"
 _UNNAMED = {"getitem", "_to_copy", "clone"}
 _log = logging.getLogger("kgauge")

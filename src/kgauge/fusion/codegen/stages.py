@@ -170,7 +170,7 @@ class Stages:
             if isinstance(operand := self._graph.nodes[self._statements[k].node].value, int) and self._op(k) == "input":
                 self._stages_reading[operand] |= 1 << stage
         groups = [k for k in own if self._is_total(k, Level.GROUP)]
-        loops = self._loops(own, there, groups, roots)
+        loops = self._loops(there, groups, roots)
         before, inside, after = results(self._graph, self._lowered, self._forms, outputs)
 
         def prepare() -> list[str]:
@@ -202,7 +202,7 @@ class Stages:
         return prepare, compute
 
     def _loops(
-        self, own: Sequence[int], there: Sequence[int], groups: Sequence[int], roots: Sequence[int]
+        self, there: Sequence[int], groups: Sequence[int], roots: Sequence[int]
     ) -> list[tuple[list[int], list[int], list[int]]]:
         """One loop over lanes for each group's terms, and one for the rest.
 

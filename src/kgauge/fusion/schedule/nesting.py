@@ -9,7 +9,7 @@ from kgauge.fusion.schedule.matching import MAX_ROW_WITH_PARTIALS, Reduced
 from kgauge.fusion.schedule.pieces import Piece
 
 _WARP = 32
-_MAX_TOTALS, _MAX_PARTIALS = 24, 4  # they live in registers, and pass through shared memory
+_MAX_TOTALS, _MAX_PARTIALS = 20, 4  # they live in registers, and pass through shared memory
 
 
 class Nest(NamedTuple):

@@ -25,6 +25,11 @@ KG_INLINE Word total_of_group(int j, const Word* terms) { return total_in_warp<1
 
 constexpr int WARPS = (MEMBERS + 31) / 32, SHARES = WARPS * CLUSTER;  // of a team
 
+KG_INLINE Word* shares_of(int j, int turn) {
+  __shared__ Word shares[OVER_ROWS ? 2 : 1][TOTALS][BESIDE * SHARES];
+  return shares[turn][j];
+}
+
 // In a cluster, each stage has a barrier that counts the bytes of every warp's totals as they arrive.
 KG_INLINE kg::Barrier* arrivals(int stage) {
   __shared__ kg::Barrier barriers[LAST + 1];
@@ -45,18 +50,17 @@ KG_INLINE void join_cluster() {
 template <class Due> KG_INLINE void total_of_neighbours(Totals& totals, Due due, int stage, unsigned rank, int turn) {
   FOR_TOTALS(j) if (due(j)) totals[j][0] = total_in_warp<1, MEMBERS>(j, totals[j][0]);
   if constexpr (SHARES > 1) {
-    __shared__ Word shares[OVER_ROWS ? 2 : 1][TOTALS][BESIDE * SHARES];
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
     if constexpr (CLUSTER > 1) {
       if (stage == 0) kg::cluster_wait();
-      FOR_TOTALS(j) if (due(j) && lane < CLUSTER) kg::send_to_block(&shares[0][j][rank * WARPS + warp], totals[j][0], arrivals(stage), lane);
+      FOR_TOTALS(j) if (due(j) && lane < CLUSTER) kg::send_to_block(shares_of(j, 0) + rank * WARPS + warp, totals[j][0], arrivals(stage), lane);
       kg::barrier_wait(arrivals(stage), 0);
     } else {
-      FOR_TOTALS(j) if (due(j) && lane == 0) shares[turn][j][warp] = totals[j][0];
+      FOR_TOTALS(j) if (due(j) && lane == 0) shares_of(j, turn)[warp] = totals[j][0];
       __syncthreads();
     }
     FOR_TOTALS(j) if (due(j)) {
-      const Word* team = &shares[turn][j][warp / WARPS * SHARES];
+      const Word* team = shares_of(j, turn) + warp / WARPS * SHARES;
       constexpr int READERS = SHARES <= 8 ? 1 : SHARES < 32 ? SHARES : 32;  // a few are quicker to read than to shuffle
       Word word = team[lane % READERS];
       KG_UNROLL for (int at = READERS; at < SHARES; at += READERS) word = combine(j, word, team[at + lane % READERS]);
