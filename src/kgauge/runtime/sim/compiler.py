@@ -19,7 +19,8 @@ _HERE = Path(__file__).parent
 _FLAGS = ("-std=c++17", "-O1", "-ffp-contract=off", "-fno-strict-aliasing", "-fwrapv", "-w", f"-I{_HERE / 'include'}")
 _SANITIZER_FLAGS = ("-g", "-fsanitize=address,alignment", "-fno-sanitize-recover=all", "-DKG_SIM_ASAN")
 # Two kernels may define the same names differently, so neither may bind to the other's.
-_KERNEL_FLAGS = ("-fno-exceptions", "-fno-rtti", "-fno-threadsafe-statics", "-fvisibility=hidden")
+# With tree-ter, g++ 12 can crash on an integer select inside a minimum or a maximum.
+_KERNEL_FLAGS = ("-fno-exceptions", "-fno-rtti", "-fno-threadsafe-statics", "-fvisibility=hidden", "-fno-tree-ter")
 
 _ENTRY_POINTS = """
 #include <kgauge/signature.cuh>

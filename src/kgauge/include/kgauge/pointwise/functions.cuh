@@ -84,9 +84,7 @@ template <class T> KG_INLINE T log_add_exp(T a, T b) {
 template <class T> KG_INLINE T interpolate(T start, T end, T weight) {
   return fabs(weight) < (T)0.5 ? fma(weight, end - start, start) : fma(start - end, 1 - weight, end);
 }
-template <class T> KG_INLINE T scale_by_power_of_two(T x, T exponent) {
-  return ldexp(x, exponent > 4096 ? 4096 : exponent > -4096 ? (int)exponent : -4096);  // g++ 12 crashes on (int)fmin
-}
+template <class T> KG_INLINE T scale_by_power_of_two(T x, T exponent) { return ldexp(x, (int)fmin(fmax(exponent, (T)-4096), (T)4096)); }
 template <class T> KG_INLINE T mantissa(T x) { int exponent; return frexp(x, &exponent); }
 template <class T> KG_INLINE T exponent(T x) { int exponent = 0; frexp(x, &exponent); return isfinite(x) ? exponent : 0; }
 template <class T> KG_INLINE T sinc(T x) { return x == 0 ? 1 : sinpi(x) / ((T)3.141592653589793 * x); }
