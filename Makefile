@@ -52,7 +52,7 @@ lint: $(DEV)/installed
 
 # Every figure in the docs. It needs a GPU; PYTHON needs torch, Triton, CuPy, JAX, transformers, timm and liger-kernel.
 # SPACES is a directory of recorded search spaces; docs/tune.md says where they come from.
-BENCHMARKS := timers verdicts first_use gate_stability pointwise real_code reductions models timeline attribution saving counters tuner liger_tuning training serving
+BENCHMARKS := timers verdicts first_use gate_stability pointwise real_code reductions models timeline attribution saving counters profile tuner liger_tuning training serving
 bench:
 	PYTHONPATH=src $(PYTHON) -m kgauge bench examples/swiglu.py
 	set -e; for name in $(BENCHMARKS); do PYTHONPATH=src $(PYTHON) benchmarks/$$name.py; done

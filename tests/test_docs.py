@@ -51,6 +51,13 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
 
 
+def test_make_bench_runs_every_benchmark_that_gives_a_figure():
+    cited = {name for page in PAGES for name in re.findall(r"python benchmarks/(\w+)\.py", page.read_text())}
+    recipe = re.search(r"^BENCHMARKS :=.*?\n\n", (ROOT / "Makefile").read_text(), re.MULTILINE | re.DOTALL)[0]
+    assert "timers" in cited
+    assert cited - set(re.findall(r"\w+", recipe)) == set()
+
+
 def own_docstring(thing):
     """Not one that a class inherits, nor the signature that a dataclass or a named tuple gets in its place."""
     text = (vars(thing).get("__doc__") if isinstance(thing, type) else thing.__doc__) or ""
