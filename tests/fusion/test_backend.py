@@ -115,6 +115,15 @@ def test_batch_norm_with_its_running_statistics(device, layout):
         torch.testing.assert_close(compiled(model.eval())(x), model(x), rtol=1e-4, atol=1e-4)
 
 
+def test_a_frozen_batch_norm_takes_one_inverse_root(device, launches):
+    model, x = nn.BatchNorm1d(8).to(device).eval(), torch.randn(4, 8, device=device)
+    model.running_var.uniform_(0.1, 9)
+    with torch.no_grad():
+        torch.testing.assert_close(compiled(model)(x), model(x))
+    (name,) = launches
+    assert "_rsqrt_" in name and "reciprocal" not in name
+
+
 @pytest.mark.parametrize("family", ["Qwen3", "ViT"])
 def test_a_model_of_transformers(device, family):
     transformers = pytest.importorskip("transformers")

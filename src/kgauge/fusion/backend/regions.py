@@ -102,7 +102,11 @@ class FusedRegion:
         ]
         self.binding = self._bind(stand_ins, views)
         self.draws = self.binding.recording.draws
-        self._runners: BoundedDict[Hashable, Runner] = BoundedDict(MAX_SIGNATURES)
+        self.runner = functools.cache(self._runner)
+        """Takes the places of the inputs that it may overwrite, and gives a function of all of them.
+
+        If the region draws, an int64 seed follows those. A static one trusts them to have the planned strides.
+        """
 
     def _interpret(self, *args: Any) -> list[Any]:
         values = list(args)
@@ -131,38 +135,39 @@ class FusedRegion:
         recording, info = dataclasses.replace(recording, results=results), platform_on(self._device).info
         return Binding(recording, FRONTEND, self._device, info, self._options, [*views, *seed])
 
-    @functools.cached_property
-    def run(self) -> Callable[..., Sequence[Any]]:
-        """If it draws, an int64 seed follows its inputs. A static one trusts them to have the planned strides."""
+    def _runner(self, spare: frozenset[int]) -> Callable[..., Sequence[Any]]:
+        runners: BoundedDict[Hashable, Runner] = BoundedDict(MAX_SIGNATURES)
+
+        def run_any(*args: Any) -> Sequence[Any]:
+            inputs = args[: len(args) - self.draws]
+            key, pointers = FRONTEND.signature(inputs)
+            key = key, *(x for x in inputs if not isinstance(x, torch.Tensor))
+            run = runners.get(key) or runners.put(key, self._planned(inputs, spare))
+            found: Sequence[Any] = run([*pointers, args[-1].data_ptr()] if self.draws else pointers, args)
+            return found
+
         if not self.is_static or self._options.tune:
-            return self._run_any
-        compute, pointer_of, count = self.binding.compute, FRONTEND.pointer_of, len(self.binding.arguments) - self.draws
+            return run_any
+        compute, pointer_of = _reusing(self.binding, spare), FRONTEND.pointer_of
+        count = len(self.binding.arguments) - self.draws
 
         def run(*args: Any) -> Sequence[Any]:
             pointers = list(map(pointer_of, args))
             if functools.reduce(operator.or_, pointers[:count], 0) % PACK_BYTES:
-                return self._run_any(*args)
+                return run_any(*args)
             found: Sequence[Any] = compute(pointers, args)
             return found
 
         return run
 
-    def _run_any(self, *args: Any) -> Sequence[Any]:
-        inputs = args[: len(args) - self.draws]
-        key, pointers = FRONTEND.signature(inputs)
-        key = key, *(x for x in inputs if not isinstance(x, torch.Tensor))
-        run = self._runners.get(key) or self._runners.put(key, self._planned(inputs))
-        found: Sequence[Any] = run([*pointers, args[-1].data_ptr()] if self.draws else pointers, args)
-        return found
-
-    def _planned(self, args: Sequence[Any]) -> Runner:
+    def _planned(self, args: Sequence[Any], spare: frozenset[int]) -> Runner:
         views = [FRONTEND.library.view(x) if isinstance(x, torch.Tensor) else None for x in args]
         try:
             binding = self._bind(args, [view if view and view.device == self._device else None for view in views])
         except REFUSALS as error:
             _log.warning("Leaving %s to torch at these sizes. %s", ", ".join(self.names), error)
             return lambda pointers, given: self._eagerly(given[: len(args)])
-        return (fastest(binding, FRONTEND, args)[0] if self._options.tune else binding).compute
+        return _reusing(fastest(binding, FRONTEND, args)[0] if self._options.tune else binding, spare)
 
     def _eagerly(self, args: Sequence[Any]) -> list[Any]:
         results = []
@@ -170,3 +175,7 @@ class FusedRegion:
             strides = laid_out_like(Spec(layout.dtype, *layout[1:3]), layout.dtype, tuple(x.shape)).strides
             results.append(x.new_empty_strided(x.shape, strides).copy_(x))
         return results
+
+
+def _reusing(binding: Binding, spare: frozenset[int]) -> Runner:
+    return binding.reusing(spare, compat.restrider())

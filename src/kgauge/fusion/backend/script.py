@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +12,7 @@ from kgauge.compat import torch_compile as compat
 from kgauge.fusion.backend.grouping import Group
 from kgauge.fusion.backend.nodes import base_of, is_static, is_view, line_of, value_of
 from kgauge.fusion.backend.regions import Extract, FusedRegion
+from kgauge.fusion.backend.reuse import spare_buffers
 from kgauge.fusion.ir.graph import Line
 from kgauge.fusion.launch.autograd import restrided
 
@@ -38,8 +39,10 @@ class Script:
     def written(
         self, groups: Sequence[Group], regions: Mapping[Group, tuple[Extract, FusedRegion]], copies: Sequence[Any]
     ) -> compat.Boxed:
+        (output,) = self._module.graph.find_nodes(op="output")
+        spare = spare_buffers(groups, [*copies, output])
         for group in groups:
-            self._region(*regions[group]) if group.fused else self._call(group.nodes[0])
+            self._region(*regions[group], spare[group]) if group.fused else self._call(group.nodes[0])
         for alike in _by_dtypes(copies):
             targets, sources = ([self._name(node.args[k]) for node in alike] for k in (0, 1))
             self._add(
@@ -47,7 +50,6 @@ class Script:
                 f"{self._constant(compat.copy_each)}([{', '.join(targets)}], [{', '.join(sources)}])",
                 [*targets, *sources],
             )
-        (output,) = self._module.graph.find_nodes(op="output")
         returned, reads = self._text(output.args[0], exact=True)
         if count := len(
             self._module.graph.find_nodes(op="call_function", target=torch.ops.aten.native_dropout.default)
@@ -130,7 +132,7 @@ class Script:
         else:
             self._names[node] = self._called(node, line_of(node) if compat.is_operator(node.target) else None)
 
-    def _region(self, extract: Extract, region: FusedRegion) -> None:
+    def _region(self, extract: Extract, region: FusedRegion, spare: Collection[Any]) -> None:
         names = [self._with_planned_strides(x) if region.is_static else self._names[x] for x in extract.inputs]
         seed = [f"seeds[{self._seeds}]"] * region.draws
         self._seeds += region.draws
@@ -138,7 +140,8 @@ class Script:
             next(filter(None, (x.line for x in reversed(extract.instructions))), None),
             [*names, *["seeds"] * region.draws],
         )
-        call = self._at(line, f"{self._constant(region.run)}({', '.join((*names, *seed))})", reads)
+        run = region.runner(frozenset(k for k, node in enumerate(extract.inputs) if node in spare))
+        call = self._at(line, f"{self._constant(run)}({', '.join((*names, *seed))})", reads)
         made = dict(zip(extract.outputs, self._add(extract.outputs, call, reads, unpacks=True), strict=True))
         self._names |= made
         self._planned |= made if region.is_static else {}

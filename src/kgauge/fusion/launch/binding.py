@@ -1,7 +1,8 @@
 """A recording bound to one signature of shapes, strides and dtypes: its kernels, and the code of a warm call."""
 
 import functools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from kgauge.errors import InputError
@@ -10,7 +11,7 @@ from kgauge.fusion.frontends.recording import Recording, only
 from kgauge.fusion.frontends.tracing import Constant
 from kgauge.fusion.ir import overlap
 from kgauge.fusion.ir.layout import PACK_BYTES
-from kgauge.fusion.launch.hazards import Meetings, has_hazard, meetings_finder
+from kgauge.fusion.launch.hazards import Meetings, has_hazard, may_lie_over, meetings_finder
 from kgauge.fusion.launch.launcher import Launch, make_launch, make_observed_launch
 from kgauge.fusion.launch.stages import PlannedKernel, planned
 from kgauge.fusion.plan import FuseOptions
@@ -161,14 +162,35 @@ class Binding:
     def _detour(self) -> "Binding":
         return self.varied(options=self.options._replace(schedule="auto"), outs=self.outs, detoured=True)
 
+    def reusing(self, spare: Collection[int], restride: Callable[..., Any]) -> Runner:
+        """Like `compute`, but results take over the memory of the `spare` arguments where they can.
+
+        Those are dense, and share memory with nothing else. `restride` takes one, a shape, strides and an offset.
+        """
+        # An idle thread repeats another's loads. What it finds must not be an index, which it would check.
+        left = {k: view for k in sorted(spare) if (view := self.arguments[k]) and view.dtype.kind == "f"}
+        taken: dict[int, Callable[[Sequence[Any]], Any]] = {}
+        for slot, (_, spec) in enumerate(() if self.written else self.recording.results, len(self._views)):
+            for k, view in left.items():
+                alike = (view.dtype, view.size, view.pointer) == (spec.dtype, math.prod(spec.shape), 0)
+                if alike and may_lie_over(self._steps.steps, slot, k):
+                    taken[slot] = functools.partial(lambda k, x, args: restride(args[k], *x[1:3], 0), k, spec)
+                    del left[k]
+                    break
+        return self._runner(taken) if taken else self.compute
+
     @functools.cached_property
     def _run_stages(self) -> Runner:
+        return self._runner({})
+
+    def _runner(self, taken: Mapping[int, Callable[[Sequence[Any]], Any]]) -> Runner:
+        """`taken` finds some slots' arrays among the arguments."""
         frontend, first = self.frontend, len(self.arguments)
         specs = [] if self.outs else [result.spec for result in self.recording.results]
         specs += (Spec(dtype, (count,), (1,)) for dtype, count in self._steps.temporaries.values())
         by_calls = {made.slot for stage in self.stages if isinstance(stage, CallStep) for _, made in stage.results}
         allocators = [
-            None if slot in by_calls else frontend.allocator(spec, self.device)
+            None if slot in by_calls or slot in taken else frontend.allocator(spec, self.device)
             for slot, spec in enumerate(specs, len(self._views))
         ]
         stages = [
@@ -182,11 +204,14 @@ class Binding:
             first + len(self.recording.results),
         )
         check = self.check_scalars if len(stages) > 1 and self.written else None  # so that a call is never half done
+        takers = [(slot - len(self._views), take) for slot, take in taken.items()]
 
         def run(pointers: list[int], args: Sequence[Any]) -> list[Any]:
             if check:
                 check(args)
             made = [allocate and allocate() for allocate in allocators]
+            for k, take in takers:
+                made[k] = take(args)
             arrays, table = [*args, *made], [*pointers, *[0 if x is None else pointer_of(x) for x in made], 0]
             stream = current_stream()
             for stage in stages:

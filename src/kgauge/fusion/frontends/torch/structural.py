@@ -365,6 +365,7 @@ STRUCTURAL: dict[str, Callable[..., Any]] = {
     "arange": _arange,
     "clone": _copy,
     "_to_copy": _copy,
+    "lift_fresh_copy": _copy,
     "copy": lambda trace, x, source, non_blocking=False: trace.compute(
         Expr("full", _fitting(source, x)), spec_like(trace, x)
     ),
