@@ -41,6 +41,7 @@ EDITS = {"norm": fuse_norm, "rope": fuse_rope, "swiglu": fuse_swiglu}
 
 
 def make_model():
+    torch.manual_seed(0)
     on_gpu = kg.current_platform() == "cuda"
     width, words, layers = (2048, 32_000, 4) if on_gpu else (64, 100, 1)
     heads = {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": width // 16}

@@ -125,6 +125,24 @@ def test_compiling_is_idle_time_and_its_fake_operators_are_no_kernels():
     assert (t.gaps()[0].cause, t.gaps()[0].line) == ("compilation", line)
 
 
+def test_a_fused_function_has_its_own_name_and_its_tracing_is_no_kernel():
+    @kg.fuse
+    def gate(x, scale):
+        return x.sin() * scale
+
+    x, slope = torch.ones(5, requires_grad=True), torch.ones(5)
+    with kg.trace(ops=True) as t:
+        torch.autograd.grad(gate(x, 2.0), x, slope)
+    assert kernels(t, "op", "name") == [("kg_gate", "kg_gate_vector"), ("kg_gateBackward", "kg_gate_backward_vector")]
+
+
+def test_the_backends_planning_is_no_kernel():
+    function, x = torch.compile(lambda x: x.sin() + 1, backend=kg.torch_backend), torch.ones(5)
+    with kg.trace(ops=True) as t:
+        function(x)
+    assert kernels(t, "name") == [("kg_sin_add_vector",)]
+
+
 class SlowData(torch.utils.data.Dataset):
     def __len__(self):
         return 3

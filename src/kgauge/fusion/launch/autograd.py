@@ -35,17 +35,18 @@ class Differentiable:
         self.saved = [k for k in self._traced.read if k < len(binding.arguments) and binding.arguments[k]]
         self._backwards: BoundedDict[Hashable, _Backward] = BoundedDict(8)
         self._find_meetings = meetings_finder(binding.distinct, binding.written)
+        self._apply = _named(binding.options.code.name).apply
 
     def run(self, pointers: list[int], args: Sequence[Any]) -> Any:
         recording, written = self._original.recording, self._original.written
         if not written:
             with torch.enable_grad():  # the function may have turned it on itself
-                return recording.rebuild(list(_Function.apply(self, pointers, *args)), args)
+                return recording.rebuild(list(self._apply(self, pointers, *args)), args)
         self._original.check_apart(self._find_meetings(pointers))
         # As in torch.compile, new values are computed apart and then copied in, which autograd follows.
         with torch.enable_grad():
             kept = [x.clone() if k in written and k in self.saved else x for k, x in enumerate(args)]
-            results = list(_Function.apply(self, pointers, *kept))
+            results = list(self._apply(self, pointers, *kept))
         write_back([args[k] for k in written], results[len(recording.results) :])
         return recording.rebuild(results[: len(recording.results)], args)
 
@@ -134,6 +135,12 @@ class _Function(torch.autograd.Function):  # type: ignore[misc]
         for k, tensor in zip(ctx.call.saved, saved, strict=False):
             args[k] = tensor
         return None, None, *ctx.call.gradients(args, result_gradients, saved[len(ctx.call.saved) :])
+
+
+@functools.cache
+def _named(name: str) -> Any:
+    """Traces, profiles and `grad_fn` show a Function by its class's name."""
+    return type(name, (_Function,), {})
 
 
 def restrided(x: Any, strides: tuple[int, ...]) -> Any:

@@ -12,8 +12,14 @@ _INSTALLED = re.compile(r"^.*-packages/")
 _FRAMEWORK = re.compile(rf"({_FRAMEWORKS})/")
 _STANDARD = re.compile(r"/lib(64)?/python3\.\d+t?/(?!\w+-packages/)|^<(frozen |built-in)")
 _OWN_FOLDER = __file__.removesuffix("kgauge/timeline/analysis/sites.py") + "kgauge/"
+_OWN_COMPILERS = (
+    "kgauge/runtime/compile/",
+    "kgauge/fusion/frontends/recording.py:record",
+    "kgauge/fusion/frontends/torch/gradients.py",
+    "kgauge/fusion/backend/graphs.py:compiled",
+)
 _DOINGS = {
-    "compilation": (*torch_tracing.COMPILERS, "kgauge/runtime/compile/"),
+    "compilation": (*torch_tracing.COMPILERS, *_OWN_COMPILERS),
     "data loading": ("torch/utils/data/",),
     "communication": ("torch/distributed/distributed_c10d.py",),
     "import": ("<frozen importlib._bootstrap>",),
