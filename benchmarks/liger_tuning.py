@@ -4,12 +4,14 @@ It needs a GPU and `pip install liger-kernel`. Names of operations as arguments 
 """
 
 import os
+import statistics
 import sys
 import tempfile
 
 import torch
 import triton
 from targets import target
+from triton.testing import do_bench
 
 import kgauge as kg
 
@@ -98,9 +100,11 @@ def report(operation, with_peer):
             unexcused = kg.tune(both.kernel, both.options["configs"], args, kwargs=kwargs, **options)
             print(f"  without {EXCUSES[name]}:", *unexcused.warnings)
         if with_peer:
-            theirs, ours = kg.compare({t: both.pick_of(t, args, kwargs) for t in ("triton", "kgauge")}).values()
-            figure = f"{ours.median_us:.2f} µs against {theirs.median_us:.2f} ({ours.verdict})"
-            target(f"{name}: the pick is as fast as Triton's", figure, ours.verdict != "slower")
+            picks = [both.pick_of(tuner, args, kwargs) for tuner in ("triton", "kgauge")]
+            rounds = [[1e3 * do_bench(pick, 2, 10, return_mode="median") for pick in picks] for _ in range(7)]
+            theirs, ours = map(statistics.median, zip(*rounds, strict=True))
+            figure = f"{ours:.2f} µs against {theirs:.2f}"
+            target(f"{name}: by do_bench, the pick is within 3% of Triton's", figure, ours <= 1.03 * theirs)
 
 
 if __name__ == "__main__":

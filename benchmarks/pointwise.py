@@ -10,6 +10,7 @@ import time
 
 import cupy
 import torch
+from peers import inductor
 from pointwise_suite import (
     MIB,
     add,
@@ -90,7 +91,7 @@ def measure(case):
     torch._dynamo.reset()
     entries = {
         "eager": case.function,
-        "compile": torch.compile(case.function, dynamic=False),
+        **inductor(case.function),
         "cupy": cupy_peer(case, expected),
         "auto": kg.fuse(case.function),
     }
@@ -98,10 +99,11 @@ def measure(case):
         with contextlib.suppress(kg.ScheduleError):
             kg.fuse(case.function, schedule=schedule).plan(*sets[0])
             entries[schedule] = kg.fuse(case.function, schedule=schedule)
-    lone = {"compile": entries["compile"], "auto": kg.fuse(case.function, pdl=False)}
+    lone = {"compile": entries["Inductor"], "auto": kg.fuse(case.function, pdl=False)}
     for name, function in (*entries.items(), ("no PDL", lone["auto"])):
         check(f"{case.name}: {name}", function(*sets[0]), expected)
     times = back_to_back_us(entries, sets)
+    times["compile"] = min(times["Inductor"], times["Inductor, PDL"])
     times |= {f"lone {name}": kg.bench(function, sets[0], cache="cold").median_us for name, function in lone.items()}
     return times | {"bytes": bytes_moved(sets[0], expected)}
 
@@ -144,7 +146,7 @@ def extra_bytes():
 def main():
     roof = roof_bytes_per_us()
     print(f"{torch.cuda.get_device_name()}; copy roof {roof / 1e6:.2f} TB/s; µs per call\n")
-    columns = ("eager", "compile", "cupy", "auto", *FORCED, "lone compile", "lone auto")
+    columns = ("eager", "Inductor", "Inductor, PDL", "cupy", "auto", *FORCED, "lone compile", "lone auto")
     print(f"| case | {' | '.join(columns)} | speed-up | of roof |\n|---" + "|---:" * (len(columns) + 2) + "|")
     rows = {}
     for case in all_cases():
@@ -157,7 +159,7 @@ def main():
     print()
     speedups = {name: row["compile"] / row["auto"] for name, row in rows.items()}
     mean, worst = statistics.geometric_mean(speedups.values()), min(speedups, key=speedups.get)
-    target("back to back against torch.compile, geometric mean ≥ 1.10×", f"{mean:.3f}×", mean >= 1.10)
+    target("back to back against the better Inductor, geometric mean ≥ 1.10×", f"{mean:.3f}×", mean >= 1.10)
     target("worst case ≥ 0.97×", f"{speedups[worst]:.3f}× ({worst})", speedups[worst] >= 0.97)
     lone = statistics.geometric_mean(row["lone compile"] / row["lone auto"] for row in rows.values())
     target("lone kernels without dependent launch, geometric mean ≥ 1.0×", f"{lone:.3f}×", lone >= 1)

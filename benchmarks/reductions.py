@@ -13,6 +13,7 @@ import tempfile
 import torch
 import torch.nn.functional as F
 from chains import HELD_OUT, SERVING, layer_norm, logits_and_labels, qk_norm_rope, random, rms_norm
+from judges import profiled_us
 from liger_kernel.transformers import functional as liger
 from peers import inductor, timed, with_backward
 from pointwise_suite import as_tuple
@@ -22,6 +23,7 @@ from targets import target
 import kgauge as kg
 
 ROWS = [(16, 4096), (512, 4096), (32_768, 768), (16_384, 4096), (8192, 7168), (2048, 32_768)]
+LOSS = "cross-entropy and back, 2048 × 128256"
 FIRST_CALL = """
 import time, torch, kgauge as kg
 import torch.nn.functional as F
@@ -82,11 +84,7 @@ PARTS = {
             for name, function, k in (("RMSNorm", rms_norm, 1), ("LayerNorm", layer_norm, 2))
             for m, n in ROWS[2:5]
         },
-        "cross-entropy and back, 2048 × 128256": (
-            mean_loss,
-            lambda: (*logits_and_labels(2048), (torch.ones((), device="cuda"),)),
-            1,
-        ),
+        LOSS: (mean_loss, lambda: (*logits_and_labels(2048), (torch.ones((), device="cuda"),)), 1),
     },
     "sizes": {
         "softmax, 8388608 × 8": (softmax, lambda: (random(1 << 23, 8),), 0),
@@ -131,6 +129,13 @@ def prepare(case):
     return entries | {"copy": lambda *args: args[-1].neg()}, lambda: [
         (*make(), random(moved // 4)) for _ in range(sets)
     ]
+
+
+def ligers_loss_us():
+    """It waits for the GPU, so no graph can hold it. Only its kernels count, and it may overwrite the logits."""
+    step, (logits, labels) = with_backward(liger.liger_cross_entropy, 1), logits_and_labels(2048)
+    one = torch.ones((), dtype=logits.dtype, device="cuda")
+    return profiled_us(lambda: step(logits, labels, (one,)))
 
 
 def gain(row, *peers):
@@ -181,6 +186,8 @@ def host():
 def main(parts):
     cases = [case for part in parts for case in PARTS.get(part, ())]
     rows = timed(prepare, cases, workers=15) if cases else {}
+    if LOSS in rows:
+        rows[LOSS]["Liger"] = ligers_loss_us()
     print(f"{torch.cuda.get_device_name()}; µs per call\n")
     print(f"| case | {' | '.join(COLUMNS)} |\n|---{'|---:' * len(COLUMNS)}|")
     for case, row in rows.items():

@@ -1,4 +1,4 @@
-"""kgauge's timers against CUPTI's kernel records and beside their peers, with the targets that they must meet.
+"""kgauge's timers against CUPTI's records and the host's clock, and beside their peers, with their targets.
 
 Run it on a GPU, with torch and Triton; CuPy and JAX are used if installed. Names of sections as arguments pick those.
 """
@@ -12,6 +12,7 @@ import time
 
 import numpy as np
 import torch
+from judges import host_clock_us
 from targets import target
 
 import kgauge as kg
@@ -92,6 +93,20 @@ def accuracy():
     within = sum(error[0] <= 1 for error in errors)
     figure = f"{within} of {len(errors)} are; the worst is {error_us:+.2f} µs on {name}, {cache}"
     target("both timers within 0.3 µs or 3% of CUPTI", figure, worst <= 1)
+
+
+def host_clock():
+    """A judge that shares no clock with the timers. Calls with dependent launch would overlap, and are left out."""
+    chosen = {name: fn for name, fn in workloads().items() if "PDL" not in name}
+    ours = {name: [kg.bench(fn, timer=t, cache="warm").median_us for t in TIMERS] for name, fn in chosen.items()}
+    print(f"{'warm, µs':18}", *(f"{name:>12}" for name in ("host clock", *TIMERS)))
+    errors = []
+    for name, truth in host_clock_us(chosen).items():
+        print(f"{name:18}", *(f"{us:12.2f}" for us in (truth, *ours[name])))
+        errors += [(abs(us - truth) / max(1, 0.03 * truth), us - truth, name) for us in ours[name]]
+    worst, error_us, name = max(errors)
+    figure = f"the worst is {error_us:+.2f} µs on {name}"
+    target("both timers within 1 µs or 3% of the host's clock, which counts a graph's gaps too", figure, worst <= 1)
 
 
 def wall_ms(call, repeats):
@@ -178,7 +193,7 @@ def libraries():
         )
 
 
-SECTIONS = (run_timing, speed, agreement, accuracy, libraries)
+SECTIONS = (run_timing, speed, agreement, accuracy, host_clock, libraries)
 
 if __name__ == "__main__":
     if kg.current_platform() != "cuda":

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+from peers import inductor
 from pointwise_suite import swiglu
 from targets import target
 
@@ -33,7 +34,7 @@ def interleaved_ms(steps, rounds):
 def swiglu_passes():
     a, b, upstream = (torch.randn(4096, 14336, dtype=torch.bfloat16, device="cuda") for _ in range(3))
     inputs = a.requires_grad_(), b.requires_grad_()
-    functions = {"eager": swiglu, "torch.compile": torch.compile(swiglu), "kgauge": kg.fuse(swiglu)}
+    functions = {"eager": swiglu, **inductor(swiglu), "kgauge": kg.fuse(swiglu)}
     steps = {name: lambda f=f: torch.autograd.grad(f(*inputs), inputs, upstream) for name, f in functions.items()}
     peaks = {}
     for name, step in steps.items():
@@ -47,11 +48,9 @@ def swiglu_passes():
         "SwiGLU forward and backward:", ", ".join(f"{name} {ms[name] * 1e3:.0f} µs, {peaks[name]} MiB" for name in ms)
     )
     target("≥ 1.4× eager", f"{ms['eager'] / ms['kgauge']:.2f}×", ms["eager"] >= 1.4 * ms["kgauge"])
-    ratio = ms["torch.compile"] / ms["kgauge"]
-    target("≥ 0.97× torch.compile", f"{ratio:.3f}×", ratio >= 0.97)
-    target(
-        "no more peak memory than torch.compile", f"{peaks['kgauge']} MiB", peaks["kgauge"] <= peaks["torch.compile"]
-    )
+    ratio = min(ms["Inductor"], ms["Inductor, PDL"]) / ms["kgauge"]
+    target("≥ 0.97× the better Inductor", f"{ratio:.3f}×", ratio >= 0.97)
+    target("no more peak memory than Inductor", f"{peaks['kgauge']} MiB", peaks["kgauge"] <= peaks["Inductor"])
 
 
 def llama_steps():

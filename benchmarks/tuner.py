@@ -17,8 +17,6 @@ import torch
 from targets import target
 
 import kgauge as kg
-from kgauge.measure.options import Options
-from kgauge.measure.sampler.sampler import Sampler
 
 TIMERS = ("cuda_event", "globaltimer")
 
@@ -45,13 +43,16 @@ def hit_cost(device):
 
 
 def long_measurement(kernel, configs, grid, args):
-    """Each config's median, from 15 interleaved samples, and from 200 if it is within 30% of the best."""
-    with Sampler(Options(), args) as sampler:
-        entries = [sampler.add(functools.partial(kernel[grid], **config.all_kwargs()), args) for config in configs]
-        sampler.draw(entries, 15)
-        lead_us = min(entry.median_us for entry in entries)
-        sampler.draw([entry for entry in entries if entry.median_us < 1.3 * lead_us], 185)
-    return {config: entry.median_us for config, entry in zip(configs, entries, strict=True)}
+    """Each config's median with a cold cache, by Triton's own do_bench. Those near the best take turns five times."""
+    from triton.testing import do_bench
+
+    def median_us(config, rep):
+        return 1e3 * do_bench(lambda: kernel[grid](*args, **config.all_kwargs()), 2, rep, return_mode="median")
+
+    found = {config: median_us(config, 3) for config in configs}
+    near = [config for config in configs if found[config] < 1.3 * min(found.values())]
+    rounds = [[median_us(config, 10) for config in near] for _ in range(5)]
+    return found | {config: statistics.median(us) for config, *us in zip(near, *rounds, strict=True)}
 
 
 def matmul(scratch, with_peer):
