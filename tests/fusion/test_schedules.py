@@ -1,10 +1,15 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
 import kgauge as kg
+from kgauge.fusion.launch.calls import views_of
 from kgauge.fusion.schedule.base import Knobs
+from kgauge.runtime.arrays.view import ArrayView
+from kgauge.runtime.dtypes import FLOAT32
 
 
 def swiglu(a, b):
@@ -108,6 +113,36 @@ def test_tma_can_store_too(device, name):
 def test_a_forced_schedule_that_cannot_apply_says_why(name, schedule, reason):
     with pytest.raises(kg.ScheduleError, match=f'Cannot use schedule "{schedule}": .*{reason}'):
         kg.fuse(swiglu, schedule=schedule)(*LAYOUTS[name][0](maker(torch.float32, "cpu")))
+
+
+def off_boundary(dtype):
+    """As weights are that were mapped from a file with a header of any length."""
+
+    def make(*shape):
+        values = maker(dtype, "cpu")(*shape)
+        x = torch.frombuffer(bytearray(values.nbytes + 3), dtype=dtype, offset=3)
+        assert x.data_ptr() % 2
+        return x.view(shape).copy_(values)
+
+    return make
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("name", ["odd length", "odd bias", "channel bias", "transposed", "every other"])
+def test_host_arrays_may_start_inside_an_element(name, dtype):
+    a, b = LAYOUTS[name][0](off_boundary(dtype))
+    for schedule in ("auto", "strided"):
+        assert_matches_eager(swiglu, (a, b), schedule=schedule)
+        out = off_boundary(dtype)(*a.shape)
+        assert torch.equal(kg.fuse(torch.add, schedule=schedule)(a, b, out=out), a + b)
+    for axis in (0, -1):
+        assert torch.equal(kg.fuse(lambda a, b, axis: (a + b).amax(axis))(a, b, axis), (a + b).amax(axis))
+
+
+def test_a_gpu_array_that_starts_inside_an_element_is_refused():
+    on_gpu = SimpleNamespace(name="cupy", view=lambda x: ArrayView(0x1002, (4,), (1,), FLOAT32, 0))
+    with pytest.raises(kg.InputError, match=r"Argument 1 starts at 0x1002, .* 4 bytes"):
+        views_of(SimpleNamespace(library=on_gpu), [2.0, np.ones(4)])
 
 
 def test_negative_strides():

@@ -68,6 +68,12 @@ def views_of(frontend: Frontend, args: Sequence[Any]) -> tuple[list[ArrayView | 
     views = [frontend.library.view(arg) if is_array(arg) else None for arg in args]
     if frontend.library.name == "torch" and any(view and view.device != HOST for view in views):
         views = [None if view and view.device == HOST and not view.shape else view for view in views]
+    for k, view in enumerate(views):
+        if view and view.device != HOST and view.size and view.pointer % view.dtype.itemsize:
+            raise InputError(
+                f"Argument {k} starts at {view.pointer:#x}, but a GPU reads its elements only at multiples of "
+                f"{view.dtype.itemsize} bytes. Copy its bytes to an array of its own."
+            )
     return views, common_device([view for view in views if view])
 
 

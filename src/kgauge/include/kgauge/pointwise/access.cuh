@@ -25,7 +25,8 @@ struct Params {
 
 KG_INLINE constexpr int pack_bytes(int k) { return VECTOR * itemsize(k); }
 KG_INLINE char* address(const Params& p, int k, Index offset) { return p.pointers[k] + (long long)offset * itemsize(k); }
-KG_INLINE int misalignment(int k, const char* at) { return (unsigned)(u64)at % pack_bytes(k); }
+// One element is read where it lies, even in a host array that starts on no element's boundary.
+KG_INLINE int misalignment(int k, const char* at) { return VECTOR == 1 ? 0 : (unsigned)(u64)at % pack_bytes(k); }
 
 KG_INLINE Pack load_aligned(const char* at, int bytes) {
   if (bytes == 16) { const uint4 v = *(const uint4*)at; return {{v.x, v.y, v.z, v.w}}; }
