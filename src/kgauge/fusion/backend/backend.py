@@ -9,7 +9,7 @@ from kgauge.compat import torch_compile as compat
 from kgauge.errors import InputError, check_choice
 from kgauge.fusion.backend.graphs import device_of, lazily, unless_gradients_lack_memory
 from kgauge.fusion.backend.mutations import write_in_place, written_inputs
-from kgauge.fusion.backend.rewrites import align_matmuls, join_inverse_roots
+from kgauge.fusion.backend.rewrites import rewrite
 from kgauge.fusion.backend.second_derivative import Rerunnable
 from kgauge.fusion.fuse import fuse
 
@@ -44,8 +44,7 @@ def torch_backend(
         nonlocal trains, replays
         written, device = written_inputs(graph.graph), device_of(graph)
         write_in_place(graph.graph)
-        align_matmuls(graph.graph)
-        join_inverse_roots(graph.graph)
+        rewrite(graph.graph)
         run = lazily(graph, settings)
         run = unless_gradients_lack_memory(run, graph) if kind == "backward" else run
         if (
