@@ -437,3 +437,46 @@ def test_scopes_mark_the_phases(device):
 def test_a_pointwise_schedule_cannot_be_forced_on_a_reduction():
     with pytest.raises(kg.ScheduleError, match="cannot reduce"):
         kg.fuse(lambda x: x.sum(-1), schedule="tma")(torch.zeros(8, 64))
+
+
+def positions(x):
+    return torch.arange(x.shape[1], device=x.device)
+
+
+PICKED_FROM_POSITIONS = {
+    "a padded vocabulary": lambda x, t: F.cross_entropy(x.masked_fill(positions(x) > 60, -1e4), t),
+    "a masked diagonal": lambda x, t: F.cross_entropy(x.masked_fill(positions(x) == positions(x.T)[:, None], -9), t),
+    "a margin": lambda x, t: F.cross_entropy(x - torch.zeros_like(x).scatter(1, t[:, None], 0.5), t),
+    "class weights": lambda x, t: F.cross_entropy(x, t, weight=positions(x).float() + 1),
+    "a triangle": lambda x, t: x.tril(30).gather(1, t[:, None]),
+    "a table": lambda x, t: (positions(x)[:, None] * 0.1 + positions(x)).sin()[t] * x,
+    "within a sum": lambda x, t: (positions(x)[t.repeat(8)[:64]] * x).sum(-1),
+    "by positions": lambda x, t: x[positions(x.T), t] + positions(x)[t],
+}
+
+
+@pytest.mark.parametrize("case", PICKED_FROM_POSITIONS)
+def test_a_gather_from_what_was_computed_from_positions(device, case):
+    function, x = PICKED_FROM_POSITIONS[case], random(device, 9, 64).requires_grad_()
+    labels = torch.tensor([3, 60, 0, 3, 17, 44, 1, 59, 8], device=device)
+    found = [(y := run(x, labels), torch.autograd.grad(y.sum(), x)) for run in (kg.fuse(function), function)]
+    torch.testing.assert_close(*found, rtol=1e-5, atol=1e-4)
+
+
+def test_a_gather_from_random_numbers_picks_the_same_ones(device):
+    def function(x, index):
+        noisy = F.dropout(x, 0.5) + torch.rand_like(x)
+        return noisy, noisy.gather(1, index), noisy[index[:2, 0]]
+
+    index = torch.tensor([[2, 66], [0, 5], [1, 33]], device=device)
+    noisy, picked, rows = kg.fuse(function)(random(device, 3, 67), index)
+    assert torch.equal(picked, noisy.gather(1, index)) and torch.equal(rows, noisy[[2, 0]])
+
+
+@pytest.mark.parametrize(("order", "axis"), [("nuc", 1), ("fro", 1), ("fro", None), (None, (0, 1, 2))])
+def test_a_norm_that_numpy_does_not_have_is_refused(order, axis):
+    x = np.ones((2, 3, 4))
+    with pytest.raises(ValueError, match=r"norm|dimensions"):
+        np.linalg.norm(x, order, axis)
+    with pytest.raises(kg.InputError, match="no norm of the order"):
+        kg.fuse(lambda x: np.linalg.norm(x, order, axis))(x)

@@ -244,8 +244,10 @@ class Lowering:
         return builder.add(Node(node.op, node.dtype, args, node.value), line)
 
     def _gathered(self, node: TensorNode, operands: Sequence[_Wanted]) -> Load:
-        for index, _ in operands:
-            if self._graph.nodes[index].op not in ("input", "call") and index not in self.stored:
+        for k, (index, _) in enumerate(operands):
+            # An iota and random bits are computed from their addresses, so they can be picked from like memory.
+            loaded = ("input", "call") if k else _ALWAYS_LOADED
+            if self._graph.nodes[index].op not in loaded and index not in self.stored:
                 raise MustStore(index)
         source, *indexes = (Load(index, self._graph.nodes[index].dtype, place) for index, place in operands)
         return source._replace(gathers=tuple(zip(indexes, node.value, strict=True)))

@@ -57,7 +57,7 @@ def plan(graph: Graph, layout: Layout, nesting: Nest, device: DeviceInfo, knobs:
     layout = regrouped(layout, *classes, leading=operands[lead])
     if not across and layout.shape[-1] == length:  # so that positions do not narrow the packs of 16-bit data
         counted = (
-            x._replace(source="counting", single=True) if (x.source, x.strides[-1]) == ("iota", 1) else x
+            x._replace(source="counting", single=True) if (x.source, x.strides[-1], x.gathers) == ("iota", 1, ()) else x
             for x in layout.inputs
         )
         layout = layout._replace(inputs=tuple(counted))

@@ -90,9 +90,12 @@ def _vector_norm(x: Traced, *, axis: Any = None, keepdims: bool = False, ord: An
 
 
 def _norm(x: Traced, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Traced:
-    if len(totals.axes_of(x, axis)) != 1 and ord is not None and not (isinstance(ord, str) and ord == "fro"):
+    rank, named = len(totals.axes_of(x, axis)), isinstance(ord, str)
+    if (rank not in (1, 2) and (ord is not None or axis is not None)) or (rank == 1 and named):
+        raise InputError(f"There is no norm of the order {ord!r} over {rank} of an array's axes.")
+    if rank == 2 and ord is not None and not (named and ord in ("fro", "f")):
         raise Refusal("a matrix norm other than Frobenius's")
-    return _vector_norm(x, axis=axis, keepdims=keepdims, ord=2 if ord is None or isinstance(ord, str) else ord)
+    return _vector_norm(x, axis=axis, keepdims=keepdims, ord=2 if ord is None or named else ord)
 
 
 METHODS: dict[str, Callable[..., Traced]] = {name: functools.partial(_reduce, name) for name in _MEANINGS}
