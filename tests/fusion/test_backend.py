@@ -162,6 +162,35 @@ def test_autocast(device):
         assert_trains_as_eager(Block().to(device), torch.randn(6, 16, device=device), tolerance=2e-2)
 
 
+@pytest.mark.parametrize("norm", [lambda: nn.LayerNorm(16), lambda: nn.GroupNorm(2, 16)], ids=["layer", "group"])
+def test_a_call_of_torchs_may_give_another_dtype_than_its_fake_one(device, norm):
+    """On the CPU, the statistics of a norm of mixed dtypes do."""
+    model = nn.Sequential(nn.Linear(16, 16), norm(), nn.Linear(16, 4)).to(device)
+    with torch.autocast(device, torch.bfloat16):
+        assert_trains_as_eager(model, torch.randn(8, 16, device=device), tolerance=2e-2)
+
+
+def test_an_operator_whose_spare_result_has_a_shape_for_each_device(device):
+    assert_trains_as_eager(nn.Sequential(nn.Linear(8, 8), nn.LogSigmoid()).to(device), torch.randn(4, 8, device=device))
+
+
+def test_a_write_to_a_result_that_was_saved_is_noticed(device):
+    def function(a, weight):
+        hidden = a @ weight
+        return hidden, hidden.sin()
+
+    a = torch.randn(2, 4, 8, device=device, requires_grad=True)
+    hidden, wave = compiled(function)(a, torch.randn(8, 8, device=device))
+    hidden.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        wave.sum().backward()
+
+
+def test_results_that_share_memory_are_views_of_each_other(device):
+    whole, part = compiled(lambda x: (y := x.relu(), y[1:]))(torch.ones(4, device=device))
+    assert part._base is whole
+
+
 @pytest.mark.parametrize("checkpointed", [False, True])
 def test_dropout_follows_the_seed_and_has_one_mask_for_both_passes(device, checkpointed):
     def noisy(x):

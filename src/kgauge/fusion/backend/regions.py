@@ -120,6 +120,9 @@ class FusedRegion:
         call = CallArguments([x.detach() if isinstance(x, torch.Tensor) else x for x in args], views)
         with torch.no_grad():
             recording = record(self._interpret, FRONTEND, self._device, call, constants_vary=not self.is_static)
+        for (_, spec), layout in zip(recording.results, self._layouts, strict=True):
+            if spec.dtype != layout.dtype or (self.is_static and spec.shape != layout.shape):
+                raise FuseError("Its results would have other dtypes or shapes than the graph expects.")
         results = [
             Result(
                 value,
@@ -129,8 +132,6 @@ class FusedRegion:
             )
             for (value, spec), layout in zip(recording.results, self._layouts, strict=True)
         ]
-        if [spec.dtype for _, spec in results] != [x.dtype for x in self._layouts]:
-            raise FuseError("Its results would have other dtypes than the graph expects.")
         seed = [ArrayView(0, (1,), (1,), INT64, self._device)] * recording.draws
         recording, info = dataclasses.replace(recording, results=results), platform_on(self._device).info
         return Binding(recording, FRONTEND, self._device, info, self._options, [*views, *seed])

@@ -85,10 +85,8 @@ def _align_matmuls(graph: Any) -> None:
                 _padded(node, right, more_k, more_n, pads),
             )
             result = _added(node, node.target, *operands, **node.kwargs)
-            if more_m:
-                result = _added(node, aten.slice.Tensor, result, 0, 0, m)
-            if more_n:
-                result = _added(node, aten.slice.Tensor, result, 1, 0, n)
+            if more_m or more_n:
+                result = _added(node, aten.slice.Tensor, _added(node, aten.slice.Tensor, result, 0, 0, m), 1, 0, n)
                 result = _added(node, aten.clone.default, result, memory_format=torch.contiguous_format)
         node.replace_all_uses_with(result)
         graph.erase_node(node)

@@ -1,5 +1,6 @@
 """Writes a graph as straight-line Python: torch's calls and fused regions, with each buffer freed at its last use."""
 
+import collections
 import functools
 import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -33,7 +34,8 @@ class Script:
         self._statements: list[_Statement] = []
         self._inputs = module.graph.find_nodes(op="placeholder")
         self._names = {node: f"input{k}" for k, node in enumerate(self._inputs)}
-        self._planned: dict[Any, str] = {}  # what is known to have the strides that the graph gives it
+        self._planned: dict[Any, str] = {}  # what is known to have the dtype and strides that the graph gives it
+        self._shared: set[Any] = set()  # what the caller can reach in more ways than by one result
         self._seeds = 0
 
     def written(
@@ -50,6 +52,8 @@ class Script:
                 f"{self._constant(compat.copy_each)}([{', '.join(targets)}], [{', '.join(sources)}])",
                 [*targets, *sources],
             )
+        returns = collections.Counter(map(base_of, output.all_input_nodes))
+        self._shared = {*self._inputs, *(base for base, count in returns.items() if count > 1)}
         returned, reads = self._text(output.args[0], exact=True)
         if count := len(
             self._module.graph.find_nodes(op="call_function", target=torch.ops.aten.native_dropout.default)
@@ -82,36 +86,36 @@ class Script:
 
     def _text(self, arguments: Any, *, exact: bool = False) -> tuple[str, list[str]]:
         """Python for nested nodes and constants, and the variables that it reads."""
-        reads: list[str] = []
+        reads: dict[Any, str] = {}  # a view that stands there twice is one tensor
 
         def text(x: Any) -> str:
             if isinstance(x, fx.Node):
-                reads.append(self._name(x, exact=exact))
-                return reads[-1]
+                return reads.get(x) or reads.setdefault(x, self._name(x, exact=exact))
             if isinstance(x, tuple | list) and any(isinstance(item, fx.Node | tuple | list) for item in x):
                 return ("({},)" if isinstance(x, tuple) else "[{}]").format(", ".join(map(text, x)))
             return self._constant(list(x) if isinstance(x, list) else x)
 
-        return text(arguments), reads
+        return text(arguments), list(reads.values())
 
     def _name(self, node: Any, *, exact: bool = False) -> str:
-        """A chain of views is taken in one step. With `exact`, one of an input stays a view that autograd knows."""
+        """A chain of views is taken in one step. With `exact`, one of shared memory stays a view to autograd."""
         if not is_view(node):
             return self._names[node]
         base, value = base_of(node), value_of(node)
         if not (isinstance(value, torch.Tensor) and is_static(node) and is_static(base)) or (
-            exact and base.op == "placeholder"
+            exact and base in self._shared
         ):
             return self._called(node, None, exact=exact)
-        name, offset = self._with_planned_strides(base), value.storage_offset() - value_of(base).storage_offset()
+        name, offset = self._as_planned(base), value.storage_offset() - value_of(base).storage_offset()
         geometry = f"{tuple(value.shape)}, {value.stride()}, {offset}"
         return self._add([node], f"{self._constant(compat.restrider())}({name}, {geometry})", [name])[0]
 
-    def _with_planned_strides(self, node: Any) -> str:
-        """torch's calls nearly always give those of their fake tensors, but a kernel must not count on it."""
+    def _as_planned(self, node: Any) -> str:
+        """torch's calls nearly always give their fake tensors' dtype and strides, but a kernel must not count on it."""
         if node not in self._planned:
-            name, strides = self._names[node], value_of(node).stride()
-            expression = f"{name} if {name}.stride() == {strides} else {self._constant(restrided)}({name}, {strides})"
+            name, dtype, strides = self._names[node], self._constant(value_of(node).dtype), value_of(node).stride()
+            mended = f"{self._constant(restrided)}({name}.to({dtype}), {strides})"
+            expression = f"{name} if {name}.stride() == {strides} and {name}.dtype is {dtype} else {mended}"
             (self._planned[node],) = self._add([node], expression, [name])
         return self._planned[node]
 
@@ -133,7 +137,7 @@ class Script:
             self._names[node] = self._called(node, line_of(node) if compat.is_operator(node.target) else None)
 
     def _region(self, extract: Extract, region: FusedRegion, spare: Collection[Any]) -> None:
-        names = [self._with_planned_strides(x) if region.is_static else self._names[x] for x in extract.inputs]
+        names = [self._as_planned(x) if region.is_static else self._names[x] for x in extract.inputs]
         seed = [f"seeds[{self._seeds}]"] * region.draws
         self._seeds += region.draws
         line, reads = (
