@@ -7,7 +7,9 @@ import numpy as np
 
 from kgauge.fusion.frontends.numpy.functions import NUMPY_FUNCTIONS
 from kgauge.fusion.frontends.numpy.reductions import FUNCTIONS
+from kgauge.fusion.frontends.torch.compound import COMPOUND
 from kgauge.fusion.frontends.torch.elementwise import ELEMENTWISE
+from kgauge.fusion.frontends.torch.indexing import INDEXING
 from kgauge.fusion.frontends.torch.random import RANDOM
 from kgauge.fusion.frontends.torch.structural import STRUCTURAL
 from kgauge.fusion.frontends.torch.tracer import REDUCING
@@ -69,7 +71,7 @@ def listed(names):
 
 
 def page():
-    tables = {"elementwise": ELEMENTWISE, "structural": STRUCTURAL.keys() - ELEMENTWISE.keys(), "random": RANDOM}
+    tables = {"elementwise": ELEMENTWISE | COMPOUND, "structural": STRUCTURAL | INDEXING, "random": RANDOM}
     tables |= {"reducing": REDUCING, "array_reductions": FUNCTIONS}
     tables["numpy"] = [name for name in NUMPY_FUNCTIONS if hasattr(np, name) or hasattr(np.ndarray, name)]
     return HEAD + "".join(map(row, OPERATORS.values())) + TAIL.format(**{k: listed(v) for k, v in tables.items()})

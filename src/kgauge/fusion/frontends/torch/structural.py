@@ -11,15 +11,13 @@ from typing import Any
 import torch
 
 from kgauge.errors import InputError
-from kgauge.fusion.frontends.expressions import Expr, Fixed, Wide, term
-from kgauge.fusion.frontends.frontend import Refusal, Spec
+from kgauge.fusion.frontends.expressions import Expr, Fixed, term
+from kgauge.fusion.frontends.frontend import Spec
 from kgauge.fusion.frontends.miniatures import ask
 from kgauge.fusion.frontends.symbols import is_number
-from kgauge.fusion.frontends.torch.elementwise import where
 from kgauge.fusion.frontends.traced import Traced
 from kgauge.fusion.frontends.tracing import Tracer, laid_out_like
 from kgauge.fusion.ir import views
-from kgauge.fusion.ir.layout import Outside
 from kgauge.runtime import dtypes
 from kgauge.runtime.arrays.torch import from_torch_dtype, to_torch_dtype
 
@@ -59,7 +57,7 @@ def narrowed(trace: Tracer, x: Traced, axis: int, part: slice | int) -> Traced:
     return trace.viewed(x, views.narrow(x._spec.shape, axis, part))
 
 
-def _axis(x: Traced, axis: int) -> int:
+def axis_of(x: Traced, axis: int) -> int:
     return views.normalise_axis(axis, max(len(x._spec.shape), 1))
 
 
@@ -74,7 +72,7 @@ def _empty_strided(
     return trace.empty(new_spec(trace, shape, like, **options)._replace(strides=tuple(strides)))
 
 
-def _copy(trace: Tracer, x: Traced, *, non_blocking: bool = False, **options: Any) -> Traced:
+def copied(trace: Tracer, x: Traced, *, non_blocking: bool = False, **options: Any) -> Traced:
     return trace.compute(Expr("full", x), spec_like(trace, x, **options))
 
 
@@ -98,7 +96,7 @@ def _arange(trace: Tracer, *bounds: Any, dtype: Any = None, **options: Any) -> T
 def _cat(trace: Tracer, parts: Sequence[Traced], axis: int = 0) -> Traced:
     like = asked(trace, aten.cat, parts, axis)
     parts = [x for x in parts if x._spec.shape != (0,)] or parts  # torch passes over those, whatever the rank
-    return trace.concatenate(parts, _axis(parts[0], axis), like)
+    return trace.concatenate(parts, axis_of(parts[0], axis), like)
 
 
 def _stack(trace: Tracer, parts: Sequence[Traced], axis: int = 0) -> Traced:
@@ -119,12 +117,12 @@ def _roll(trace: Tracer, x: Traced, shifts: Sequence[int], axes: Sequence[int] =
     spec = trace.result_of(aten.roll, (x, shifts, axes), {})
     if not axes:
         flat = laid_out_like(None, spec.dtype, (math.prod(spec.shape),))
-        rolled = _roll(trace, trace.view(_copy(trace, x, memory_format=torch.contiguous_format), flat, 0), shifts, [0])
+        rolled = _roll(trace, trace.view(copied(trace, x, memory_format=torch.contiguous_format), flat, 0), shifts, [0])
         x = trace.view(rolled, laid_out_like(None, spec.dtype, spec.shape), 0)
     for shift, axis in zip(shifts, axes, strict=False) if math.prod(spec.shape) > 1 else ():
         seam = -shift % spec.shape[axis]
         parts = narrowed(trace, x, axis, slice(seam, None)), narrowed(trace, x, axis, slice(seam))
-        x = trace.concatenate(parts, _axis(x, axis), spec)
+        x = trace.concatenate(parts, axis_of(x, axis), spec)
     return trace.compute(Expr("full", x), spec)
 
 
@@ -196,77 +194,6 @@ def _triangle(operator: Any, test: str) -> Callable[..., Traced]:
     return keep
 
 
-def _checked_index(index: Traced) -> Traced:
-    if index._spec.dtype not in (dtypes.INT32, dtypes.INT64):
-        raise Refusal("indexing by a mask", "The result's shape would depend on the values. Use where.")
-    return index
-
-
-def _at_zero(x: Any, indexes: Sequence[Any]) -> Any:
-    return aten.index(x, [index if index is None else index * 0 for index in indexes])
-
-
-def _index(trace: Tracer, x: Traced, indexes: Sequence[Traced | None], *, outside: Outside = Outside.WRAPS) -> Traced:
-    given = [(axis, _checked_index(index)) for axis, index in enumerate(indexes) if index is not None]
-    like, picked = asked(trace, _at_zero, x, indexes), [axis for axis, _ in given]
-    inner = views.broadcast_shapes([index._spec.shape for _, index in given])
-    kept = [axis for axis in range(len(x._spec.shape)) if axis not in picked]
-    at = picked[0] if picked[-1] - picked[0] == len(picked) - 1 else 0  # indexes that lie apart come first
-    shape = (*(x._spec.shape[axis] for axis in kept[:at]), *inner, *(x._spec.shape[axis] for axis in kept[at:]))
-    trailing = (..., *[None] * (len(kept) - at))
-    given = [(axis, trace.viewed(index, views.basic_index(index._spec.shape, trailing))) for axis, index in given]
-    axes = [*kept[:at], *[None] * len(inner), *kept[at:]]
-    return trace.gather(x, given, axes, laid_out_like(like, like.dtype, shape), outside)
-
-
-def _as_vector(trace: Tracer, x: Traced) -> Traced:
-    return x if x._spec.shape else trace.view(x, Spec(x._spec.dtype, (1,), (1,)), x._offset)
-
-
-def _index_select(trace: Tracer, x: Traced, axis: int, index: Traced) -> Traced:
-    if len(index._spec.shape) > 1 or (not x._spec.shape and math.prod(index._spec.shape) != 1):
-        raise InputError(f"index_select cannot take an index of the shape {index._spec.shape} here.")
-    picked = _index(
-        trace, _as_vector(trace, x), [*[None] * _axis(x, axis), _as_vector(trace, index)], outside=Outside.FAILS
-    )
-    picked = _copy(trace, picked, memory_format=torch.contiguous_format)
-    return picked if x._spec.shape else narrowed(trace, picked, 0, 0)
-
-
-def _embedding(trace: Tracer, weight: Traced, index: Traced, *_: Any) -> Traced:
-    if len(weight._spec.shape) != 2:
-        raise InputError(f"An embedding's weight must be a matrix, but has the shape {weight._spec.shape}.")
-    return _copy(trace, _index(trace, weight, [index], outside=Outside.FAILS), memory_format=torch.contiguous_format)
-
-
-def _gather(trace: Tracer, x: Traced, axis: int, index: Traced, *, sparse_grad: bool = False) -> Traced:
-    source, picks, axis = _as_vector(trace, x), _as_vector(trace, _checked_index(index)), _axis(x, axis)
-    have, shape = source._spec.shape, picks._spec.shape
-    if math.prod(shape) and (len(have) != len(shape) or any(n > have[a] for a, n in enumerate(shape) if a != axis)):
-        raise InputError(f"An index of the shape {shape} cannot gather from the shape {have}.")
-    spec = laid_out_like(None, x._spec.dtype, shape)
-    if not math.prod(shape):
-        return trace.empty(spec)
-    picked = trace.gather(
-        source, [(axis, picks)], [None if a == axis else a for a in range(len(shape))], spec, outside=Outside.FAILS
-    )
-    return picked if index._spec.shape else narrowed(trace, picked, 0, 0)
-
-
-def _index_put(
-    trace: Tracer, x: Traced, indexes: Sequence[Any], value: Traced, accumulate: bool = False, *_: Any
-) -> Any:
-    """Only `x[mask] = number`."""
-    *skipped, mask = indexes
-    if accumulate or any(skipped) or mask._spec.dtype != dtypes.BOOL or value._spec.shape:
-        return NotImplemented
-    rest = x._spec.shape[len(skipped) :]
-    if mask._spec.shape != rest[: len(mask._spec.shape)]:
-        raise InputError(f"A mask of the shape {mask._spec.shape} does not fit the shape {x._spec.shape}.")
-    spread = views.basic_index(mask._spec.shape, (..., *[None] * (len(rest) - len(mask._spec.shape))))
-    return trace.compute(Expr("where", trace.viewed(mask, spread), value, x), spec_like(trace, x))
-
-
 def _scattered(trace: Tracer, whole: Traced, axis: int, part: slice | int, values: Traced) -> Traced:
     trace.write(narrowed(trace, whole, axis, part), values)
     return whole
@@ -274,64 +201,6 @@ def _scattered(trace: Tracer, whole: Traced, axis: int, part: slice | int, value
 
 def _zeros_for(trace: Tracer, g: Traced, shape: Sequence[int]) -> Traced:
     return filled(trace, new_spec(trace, shape, g), Fixed(0))
-
-
-def _halves(trace: Tracer, x: Traced, axis: int) -> tuple[Traced, Traced]:
-    if not x._spec.shape or x._spec.shape[axis] % 2:
-        raise InputError(f"glu needs an even extent along axis {axis}, but the shape is {x._spec.shape}.")
-    half = x._spec.shape[axis] // 2
-    return narrowed(trace, x, axis, slice(half)), narrowed(trace, x, axis, slice(half, None))
-
-
-def _like_product(trace: Tracer, meaning: Expr, *operands: Traced) -> Traced:
-    return trace.compute(meaning, trace.result_of(aten.mul, operands[:2], {}))
-
-
-def _glu(trace: Tracer, x: Traced, axis: int = -1) -> Traced:
-    a, b = _halves(trace, x, axis)
-    require_float(x)
-    return _like_product(trace, term(a) * Expr("sigmoid", b), a, b)
-
-
-def _glu_backward(trace: Tracer, g: Traced, x: Traced, axis: int) -> Traced:
-    a, b = _halves(trace, x, axis)
-    s = Expr("sigmoid", b)
-    parts = [_like_product(trace, meaning, g, a) for meaning in (s * g, (1 - s) * s * g * a)]
-    return trace.concatenate(parts, _axis(x, axis), x._spec)
-
-
-def _log_sigmoid(trace: Tracer, x: Traced) -> tuple[Traced, Traced]:
-    spec = trace.result_of(torch.nn.functional.logsigmoid, [x], {})
-    return trace.compute(Expr("log_sigmoid", x), spec), trace.empty(Spec(spec.dtype, (0,), (1,)))
-
-
-def _frexp(trace: Tracer, x: Traced) -> tuple[Traced, Traced]:
-    require_float(x)
-    spec = spec_like(trace, x)
-    wide = spec._replace(dtype=dtypes.FLOAT64 if spec.dtype.bits == 64 else dtypes.FLOAT32)
-    exponent = trace.compute(Expr("exponent", x), wide)
-    return trace.compute(Expr("mantissa", x), spec), trace.compute(
-        Expr("full", exponent), spec._replace(dtype=dtypes.INT32)
-    )
-
-
-def _power(trace: Tracer, x: Any, exponent: Any) -> Any:
-    """torch cubes a 16-bit float in two steps, and rounds each."""
-    if not (isinstance(x, Traced) and x._spec.dtype.kind == "f" and x._spec.dtype.bits == 16):
-        return NotImplemented
-    if type(exponent) not in (int, float) or exponent != 3:
-        return NotImplemented
-    return _like_product(trace, term(_like_product(trace, term(x) * x, x, x)) * x, x, x)
-
-
-def _divide(trace: Tracer, a: Any, b: Any, *, rounding_mode: str | None = None) -> Any:
-    """Before it truncates, torch rounds a 16-bit quotient."""
-    if rounding_mode != "trunc":
-        return NotImplemented
-    spec = trace.result_of(aten.div, (a, b), {"rounding_mode": "trunc"})
-    if spec.dtype.kind != "f" or spec.dtype.bits != 16:
-        return NotImplemented
-    return trace.compute(Expr("trunc", trace.compute(Expr("divide", a, Wide(b)), spec)), spec)
 
 
 def _constant(value: int, make_spec: Callable[..., Spec]) -> Callable[..., Traced]:
@@ -363,9 +232,9 @@ STRUCTURAL: dict[str, Callable[..., Any]] = {
         trace, shape, strides, x, **options
     ),
     "arange": _arange,
-    "clone": _copy,
-    "_to_copy": _copy,
-    "lift_fresh_copy": _copy,
+    "clone": copied,
+    "_to_copy": copied,
+    "lift_fresh_copy": copied,
     "copy": lambda trace, x, source, non_blocking=False: trace.compute(
         Expr("full", _fitting(source, x)), spec_like(trace, x)
     ),
@@ -382,34 +251,16 @@ STRUCTURAL: dict[str, Callable[..., Any]] = {
     },
     "tril": _triangle(aten.tril, "less_equal"),
     "triu": _triangle(aten.triu, "greater_equal"),
-    "index": _index,
-    "_unsafe_index": _index,
-    "index_select": _index_select,
-    "embedding": _embedding,
-    "gather": _gather,
-    "index_put": _index_put,
-    "_index_put_impl": _index_put,
     "slice_scatter": lambda trace, x, values, axis=0, start=None, end=None, step=1: _scattered(
-        trace, _copy(trace, x), axis, slice(start, end, step), values
+        trace, copied(trace, x), axis, slice(start, end, step), values
     ),
-    "select_scatter": lambda trace, x, values, axis, index: _scattered(trace, _copy(trace, x), axis, index, values),
+    "select_scatter": lambda trace, x, values, axis, index: _scattered(trace, copied(trace, x), axis, index, values),
     "slice_backward": lambda trace, g, shape, axis, *bounds: _scattered(
         trace, _zeros_for(trace, g, shape), axis, slice(*bounds), g
     ),
     "select_backward": lambda trace, g, shape, axis, index: _scattered(
         trace, _zeros_for(trace, g, shape), axis, index, g
     ),
-    # Elementwise, but for their several results, their halves or their steps
-    "glu": _glu,
-    "glu_backward": _glu_backward,
-    "log_sigmoid_forward": _log_sigmoid,
-    "log_sigmoid_backward": lambda trace, g, x, buffer: _like_product(trace, Expr("sigmoid", -term(x)) * g, g, x),
-    "_prelu_kernel_backward": lambda trace, g, x, weight: tuple(
-        _like_product(trace, where("greater", x, 0, *pair), g, x) for pair in ((g, term(g) * weight), (0, term(g) * x))
-    ),
-    "frexp": _frexp,
-    "pow": _power,
-    "div": _divide,
 }
 
 

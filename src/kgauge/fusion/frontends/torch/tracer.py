@@ -15,8 +15,10 @@ from kgauge.compat import torch as compat
 from kgauge.fusion.frontends.expressions import Elements, Expr, checked_dtype
 from kgauge.fusion.frontends.frontend import Refusal, Spec
 from kgauge.fusion.frontends.symbols import NeedsValue
+from kgauge.fusion.frontends.torch.compound import COMPOUND
 from kgauge.fusion.frontends.torch.elementwise import ELEMENTWISE
 from kgauge.fusion.frontends.torch.gradients import TracedGradients
+from kgauge.fusion.frontends.torch.indexing import INDEXING
 from kgauge.fusion.frontends.torch.losses import LOSSES
 from kgauge.fusion.frontends.torch.norms import NORMS
 from kgauge.fusion.frontends.torch.on_meta import call_torch, take_view
@@ -31,9 +33,9 @@ from kgauge.runtime.arrays.nested import leaves, mapped
 from kgauge.runtime.arrays.torch import from_torch_dtype, torch_device
 from kgauge.runtime.arrays.view import ArrayView
 
-_SHAPED = STRUCTURAL | REDUCTIONS | NORMS | LOSSES
+_SHAPED = STRUCTURAL | INDEXING | COMPOUND | REDUCTIONS | NORMS | LOSSES
 REDUCING = frozenset((*REDUCTIONS, *NORMS, *LOSSES, "_fused_rms_norm"))  # torch takes the last apart
-KNOWN = frozenset((*STRUCTURAL, *REDUCING, *ELEMENTWISE, *RANDOM))
+KNOWN = frozenset((*_SHAPED, *REDUCING, *ELEMENTWISE, *RANDOM))
 _MAX_LITERAL = 64  # elements of a tensor that the function makes from a list
 _DECOMPOSED = {"rot90", "diagonal_backward", "diag_embed", "pixel_shuffle", "pixel_unshuffle", "channel_shuffle"}
 _LAZY_VIEWS = {"_neg_view", "_conj", "view_as_real", "view_as_complex"}  # they change values, which strides cannot say
