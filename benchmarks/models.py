@@ -6,6 +6,7 @@ A few processes compile side by side, and then each is timed while the others wa
 """
 
 import copy
+import gc
 import math
 import multiprocessing
 import os
@@ -22,7 +23,7 @@ from targets import target
 import kgauge as kg
 
 MODELS, PATIENCE_S = MAIN | OTHERS, 900
-AT_ONCE = 3  # three of the largest training steps fill 60 GiB
+FEW, MANY = 4, 14  # that compile at once. The main models need the memory, and their first steps the cores
 BACKENDS = ("eager", "Inductor", "kgauge")
 
 
@@ -64,8 +65,8 @@ def speed(name, trains, backend):
                 model.zero_grad()
 
     step(model)  # so that the libraries' own start is nobody's compile time
-    first = seconds(step)
     torch.cuda.empty_cache()
+    first = math.nan if backend == "eager" else seconds(step)
     yield
     step()
     torch.cuda.reset_peak_memory_stats()
@@ -76,7 +77,7 @@ def speed(name, trains, backend):
     }
 
 
-def accuracy(name):
+def error_ratios(name):
     """How much further the outputs and the gradients are from float32 eager's than bfloat16 eager's are."""
     model, inputs = built(name)
     inputs = {key: x[: 2 if "input_ids" in inputs else 16] for key, x in inputs.items()}
@@ -93,9 +94,12 @@ def accuracy(name):
                 torch.cat([p.grad.flatten().float() for p in twin.parameters() if p.grad is not None]),
             )
         )
-    ratios = [
-        ((ours - exact).norm() / (eager - exact).norm()).item() for exact, eager, ours in zip(*found, strict=True)
-    ]
+    return [((ours - exact).norm() / (eager - exact).norm()).item() for exact, eager, ours in zip(*found, strict=True)]
+
+
+def accuracy(name):
+    ratios = error_ratios(name)
+    gc.collect()  # the models, whose memory the next job needs
     yield
     yield ratios
 
@@ -125,39 +129,44 @@ def decoding(dtype, backend):
     yield {"ms": min(seconds(generate) for _ in range(3)) / 128 * 1e3, "tokens": tokens}
 
 
-def _work(job, ready, turn, found):
+def _work(job, room, ready, turn, found):
     with tempfile.TemporaryDirectory() as folder:
         os.environ.update(
             {name: f"{folder}/{name}" for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "KGAUGE_CACHE_DIR")}
         )
         phases = job[0](*job[1:])
-        try:
-            next(phases)
-        except Exception:
-            traceback.print_exc()
+        with room:
+            try:
+                next(phases)
+            except Exception:
+                traceback.print_exc()
+            torch.cuda.empty_cache()
         ready.wait(PATIENCE_S)
         with turn:
-            found[job[1:], job[0].__name__] = next(phases, None)
+            try:
+                found[job[1:]] = next(phases, None)
+            except Exception:
+                traceback.print_exc()
+            torch.cuda.empty_cache()
+        ready.wait(PATIENCE_S)  # a process that ends would disturb the one being timed
 
 
-def run_all(jobs):
+def run_all(jobs, at_once):
     """A job that fails prints why, and gives None."""
     context = multiprocessing.get_context("spawn")
     with context.Manager() as manager:
-        found = manager.dict()
-        for start in range(0, len(jobs), AT_ONCE):
-            batch = jobs[start : start + AT_ONCE]
-            shared = manager.Barrier(len(batch)), manager.Lock(), found
-            processes = [context.Process(target=_work, args=(job, *shared)) for job in batch]
-            for process in processes:
-                process.start()
-            for process in processes:
-                process.join()
-        return {job[1:]: found.get((job[1:], job[0].__name__)) for job in jobs}
+        shared = manager.Semaphore(at_once), manager.Barrier(len(jobs)), manager.Lock(), manager.dict()
+        processes = [context.Process(target=_work, args=(job, *shared)) for job in jobs]
+        for process in processes:
+            process.start()
+        for process in processes:
+            process.join()
+        return {job[1:]: shared[-1].get(job[1:]) for job in jobs}
 
 
 def report_speed(names, modes, *, judged):
-    found = run_all([(speed, name, trains, backend) for name in names for trains in modes for backend in BACKENDS])
+    jobs = [(speed, name, trains, backend) for name in names for trains in modes for backend in BACKENDS]
+    found = run_all(jobs, FEW if judged else MANY)
     print("\n| model | ms: eager | Inductor | kgauge | first step, s: Inductor | kgauge | GiB: Inductor | kgauge |")
     print(f"|---{'|---:' * 7}|")
     rows, missing = {}, dict.fromkeys(("first", "ms", "GiB"), math.nan)
@@ -180,7 +189,7 @@ def report_speed(names, modes, *, judged):
 
 
 def report_accuracy(names):
-    for (name,), ratios in run_all([(accuracy, name) for name in names]).items():
+    for (name,), ratios in run_all([(accuracy, name) for name in names], MANY).items():
         figure = " and ".join(f"{ratio:.2f}×" for ratio in ratios or [math.nan])
         target(
             f"{name}: outputs and gradients within 1.5× bfloat16 eager's error",
@@ -192,7 +201,7 @@ def report_accuracy(names):
 def report_decoding():
     jobs = [*((torch.bfloat16, backend) for backend in BACKENDS), (torch.float32, "eager"), (torch.float32, "kgauge")]
     eager, theirs, ours, exact, checked = (
-        x or {"ms": math.nan} for x in run_all([(decoding, *job) for job in jobs]).values()
+        x or {"ms": math.nan} for x in run_all([(decoding, *job) for job in jobs], MANY).values()
     )
     figure = f"{ours['ms']:.3f} ms a token against {theirs['ms']:.3f}; eager {eager['ms']:.3f}"
     target("decoding under reduce-overhead ≥ Inductor", figure, ours["ms"] <= theirs["ms"])

@@ -28,7 +28,7 @@ def with_backward(function, varying):
     return step
 
 
-def _work(prepare, cases, ready, turn, found):
+def _work(prepare, measure, cases, ready, turn, found):
     prepared = {}
     for case in cases:
         try:
@@ -39,11 +39,11 @@ def _work(prepare, cases, ready, turn, found):
     ready.wait(_PATIENCE_S)
     with turn:
         for case, (entries, make_sets) in prepared.items():
-            found[case] = back_to_back_us(entries, make_sets())
+            found[case] = measure(entries, make_sets())
             torch.cuda.empty_cache()  # each graph leaves its own pool behind
 
 
-def timed(prepare, cases, workers=8):
+def timed(prepare, cases, workers=8, measure=back_to_back_us):
     """µs for each entry of each case. `prepare(case)` compiles, and gives the entries and what makes their arguments.
 
     A case that fails prints why, and is left out.
@@ -51,7 +51,8 @@ def timed(prepare, cases, workers=8):
     context, workers = multiprocessing.get_context("spawn"), min(workers, len(cases))
     with context.Manager() as manager:
         shared = manager.Barrier(workers), manager.Lock(), manager.dict()
-        processes = [context.Process(target=_work, args=(prepare, cases[k::workers], *shared)) for k in range(workers)]
+        shares = [cases[k::workers] for k in range(workers)]
+        processes = [context.Process(target=_work, args=(prepare, measure, share, *shared)) for share in shares]
         for process in processes:
             process.start()
         for process in processes:

@@ -10,7 +10,7 @@ import time
 
 import cupy
 import torch
-from peers import inductor
+from peers import inductor, timed
 from pointwise_suite import (
     MIB,
     add,
@@ -25,6 +25,7 @@ from targets import target
 
 import kgauge as kg
 
+CASES = {case.name: case for case in all_cases()}
 FORCED = ("vector", "tma", "bulk", "transpose", "strided")
 CUPY_PREAMBLE = """
 __device__ float wide(unsigned short x) { return __uint_as_float(x << 16); }
@@ -85,10 +86,10 @@ def check(name, results, expected):
         torch.testing.assert_close(result.float(), wanted.float(), rtol=4 * step, atol=2 * step, msg=f"{name} is wrong")
 
 
-def measure(case):
-    sets = case.argument_sets()
-    expected = as_tuple(case.function(*sets[0]))
-    torch._dynamo.reset()
+def prepare(name):
+    case = CASES[name]
+    args = case.make()
+    expected = as_tuple(case.function(*args))
     entries = {
         "eager": case.function,
         **inductor(case.function),
@@ -97,15 +98,20 @@ def measure(case):
     }
     for schedule in FORCED:
         with contextlib.suppress(kg.ScheduleError):
-            kg.fuse(case.function, schedule=schedule).plan(*sets[0])
+            kg.fuse(case.function, schedule=schedule).plan(*args)
             entries[schedule] = kg.fuse(case.function, schedule=schedule)
-    lone = {"compile": entries["Inductor"], "auto": kg.fuse(case.function, pdl=False)}
-    for name, function in (*entries.items(), ("no PDL", lone["auto"])):
-        check(f"{case.name}: {name}", function(*sets[0]), expected)
+    entries["no PDL"] = kg.fuse(case.function, pdl=False)
+    for label, function in entries.items():
+        check(f"{name}: {label}", function(*args), expected)
+    return entries, case.argument_sets
+
+
+def measure(entries, sets):
+    lone = {"compile": entries["Inductor"], "auto": entries.pop("no PDL")}
     times = back_to_back_us(entries, sets)
     times["compile"] = min(times["Inductor"], times["Inductor, PDL"])
     times |= {f"lone {name}": kg.bench(function, sets[0], cache="cold").median_us for name, function in lone.items()}
-    return times | {"bytes": bytes_moved(sets[0], expected)}
+    return times | {"bytes": bytes_moved(sets[0], entries["eager"](*sets[0]))}
 
 
 def roof_bytes_per_us():
@@ -144,19 +150,17 @@ def extra_bytes():
 
 
 def main():
-    roof = roof_bytes_per_us()
+    rows, roof = timed(prepare, list(CASES), 14, measure), roof_bytes_per_us()
     print(f"{torch.cuda.get_device_name()}; copy roof {roof / 1e6:.2f} TB/s; µs per call\n")
     columns = ("eager", "Inductor", "Inductor, PDL", "cupy", "auto", *FORCED, "lone compile", "lone auto")
     print(f"| case | {' | '.join(columns)} | speed-up | of roof |\n|---" + "|---:" * (len(columns) + 2) + "|")
-    rows = {}
-    for case in all_cases():
-        row = rows[case.name] = measure(case)
+    for case, row in rows.items():
         cells = " | ".join(f"{row[name]:.2f}" if name in row else "" for name in columns)
-        torch.cuda.empty_cache()  # each graph leaves its own pool behind
         row["share"] = row["bytes"] / row["auto"] / roof
-        print(f"| {case.name} | {cells} | {row['compile'] / row['auto']:.2f}× | {row['share']:.0%} |", flush=True)
+        print(f"| {case} | {cells} | {row['compile'] / row['auto']:.2f}× | {row['share']:.0%} |", flush=True)
 
     print()
+    target("every case ran, and is right", f"{len(rows)} of {len(CASES)}", len(rows) == len(CASES))
     speedups = {name: row["compile"] / row["auto"] for name, row in rows.items()}
     mean, worst = statistics.geometric_mean(speedups.values()), min(speedups, key=speedups.get)
     target("back to back against the better Inductor, geometric mean ≥ 1.10×", f"{mean:.3f}×", mean >= 1.10)
