@@ -349,7 +349,7 @@ def test_a_shared_divisor_gives_the_correctly_rounded_quotient(device):
     x = random(device, 64, 512) * torch.logspace(-20, 20, 512, device=device)
     x[:, :5] = torch.tensor([0, -0.0, math.inf, -math.inf, math.nan])
     by = random(device, 64, 1) * torch.logspace(-15, 15, 64, device=device)[:, None]
-    by[:5, 0] = torch.tensor([0, math.inf, math.nan, -1, 1e-42])
+    by[:8, 0] = torch.tensor([0, -0.0, math.inf, -math.inf, math.nan, -1, 1e-42, -1e-42])
     got, wanted = kg.fuse(lambda x, by: (x / by, x.sum(-1)))(x, by)[0], x / by
     torch.testing.assert_close(
         (got, got.signbit() & ~got.isnan()),

@@ -60,15 +60,16 @@ template <class T> KG_INLINE T float_floor_divide(T a, T b) {
 }
 // x / divisor in under half the instructions, where many x share the divisor. One step of Newton's method makes the
 // product with the reciprocal correctly rounded (Markstein's theorem), unless x is below 2^-100 or the divisor above
-// 2^126. Then it may be 2 ulps off. The remainder is 0 or NaN for zeros and infinities, whose product is already right.
+// 2^126. Then it may be 2 ulps off. The scale makes the divisor positive, so that the step keeps the sign of a zero.
+// Where the step is not finite, the product is already right.
 struct SharedDivisor { float scale, scaled, reciprocal; };
 KG_INLINE SharedDivisor shared_divisor(float divisor) {
-  const float scale = fabsf(divisor) < 0x1p-100f ? 0x1p64f : 1;
+  const float scale = copysignf(fabsf(divisor) < 0x1p-100f ? 0x1p64f : 1, divisor);
   return {scale, divisor * scale, 1 / (divisor * scale)};
 }
 KG_INLINE float divide(float x, SharedDivisor by) {
-  const float scaled = x * by.scale, quotient = scaled * by.reciprocal, remainder = fmaf(-by.scaled, quotient, scaled);
-  return fabsf(remainder) > 0 && fabsf(quotient) <= 3.40282347e38f ? fmaf(remainder, by.reciprocal, quotient) : quotient;
+  const float scaled = x * by.scale, quotient = scaled * by.reciprocal, excess = fmaf(by.scaled, quotient, -scaled);
+  return fabsf(excess) <= 3.40282347e38f ? fmaf(-excess, by.reciprocal, quotient) : quotient;
 }
 template <class T> KG_INLINE T power(T x, T exponent) { return exponent == 2 ? x * x : pow(x, exponent); }
 // torch's shortcuts for an exponent that is a Python number. The roots differ from pow at −0 and −infinity.
