@@ -77,6 +77,16 @@ def test_machine_code_for_the_oldest_and_newest_cards_never_calls_the_driver(fam
     assert cubin.startswith(b"\x7fELF") and not re.findall(rb"__cuda_syscall\w+", cubin)
 
 
+def test_long_rows_of_an_odd_length_stay_in_registers_beside_other_inputs():
+    def gradient(logits, top, labels, upstream):
+        picked = torch.zeros(logits.shape).scatter(1, labels, -1.0) * upstream
+        return (picked - (logits.float() - top).exp() * picked.sum(1, keepdim=True)).bfloat16()
+
+    each = torch.empty(1024, 1)
+    plan = kg.fuse(gradient).plan(empty(1024, 50_257), each, each.long(), each.clone(), target="H100")
+    assert plan.cluster == 8 and ".local" not in plan.ptx
+
+
 @pytest.mark.parametrize("family", ["vector", "tma", "foreach", "rows"])
 def test_without_dependent_launch_a_kernel_does_not_let_the_next_one_start_early(family):
     assert "griddepcontrol" not in compile_ptx(program_of(family, 90, pdl=False), "compute_90")

@@ -47,18 +47,28 @@ KG_INLINE constexpr bool has_loads(int moment) {
   for (int k = 0; k < INPUTS; ++k) found |= is_loaded(k, moment);
   return found;
 }
+// Inputs K and up. In a loop, NVRTC would first optimise the body for any input, and past a size give up unrolling it.
+// That takes it seconds, and leaves the packs in local memory.
+template <int MOMENT, int K = 0> KG_INLINE void request(const Params& p, const Spot& spot, Pack* packs, Fetched* fetched) {
+  if constexpr (K < INPUTS) {
+    if constexpr (is_loaded(K, MOMENT) && is_whole(K)) packs[K] = read_pack(p, K, address(p, K, offset_of(p, K, spot.i)));
+    else if constexpr (is_loaded(K, MOMENT)) fetched[K] = fetch(p, K, spot.i, spot.lanes);
+    request<MOMENT, K + 1>(p, spot, packs, fetched);
+  }
+}
+template <int MOMENT, int K = 0> KG_INLINE void receive(Pack* packs, const Fetched* fetched) {
+  if constexpr (K < INPUTS) {
+    if constexpr (is_loaded(K, MOMENT) && !is_whole(K)) packs[K] = fetched[K].join(K);
+    if constexpr (is_loaded(K, MOMENT)) KG_ARRIVED(packs[K]);
+    receive<MOMENT, K + 1>(packs, fetched);
+  }
+}
 template <int MOMENT, int COUNT> KG_INLINE void load(const Params& p, const Spot (&spots)[COUNT], Pack (&packs)[COUNT][OPERANDS]) {
   if constexpr (has_loads(MOMENT)) {
     KG_PHASE("load");
     Fetched fetched[COUNT][OPERANDS];
-    KG_UNROLL for (int u = 0; u < COUNT; ++u) FOR_INPUTS(k) if (is_loaded(k, MOMENT)) {
-      if (is_whole(k)) packs[u][k] = read_pack(p, k, address(p, k, offset_of(p, k, spots[u].i)));
-      else if constexpr (RAGGED) fetched[u][k] = fetch(p, k, spots[u].i, spots[u].lanes);
-    }
-    KG_UNROLL for (int u = 0; u < COUNT; ++u) FOR_INPUTS(k) if (is_loaded(k, MOMENT)) {
-      if constexpr (RAGGED) if (!is_whole(k)) packs[u][k] = fetched[u][k].join(k);
-      KG_ARRIVED(packs[u][k]);
-    }
+    KG_UNROLL for (int u = 0; u < COUNT; ++u) request<MOMENT>(p, spots[u], packs[u], fetched[u]);
+    KG_UNROLL for (int u = 0; u < COUNT; ++u) receive<MOMENT>(packs[u], fetched[u]);
   }
 }
 
