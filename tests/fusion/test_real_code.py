@@ -97,6 +97,17 @@ def test_a_gather_is_part_of_the_kernel(device, index_dtype):
     assert (plan.schedule, len(plan._shape.layout.indexes)) == ("vector", 1)
 
 
+@pytest.mark.parametrize(("rows", "schedules"), [(8, ["strided"]), (1024, ["strided", "vector"])])
+def test_what_a_large_mask_picks_for_each_column_is_picked_once(device, rows, schedules):
+    def function(documents, queries, keys):
+        return documents[queries][:, None] == documents[keys]
+
+    documents, keys = torch.arange(1024, device=device) // 100, torch.randperm(1024, device=device)
+    args = documents, keys[:rows].flip(0), keys
+    assert torch.equal(kg.fuse(function)(*args), function(*args))
+    assert [plan.schedule for plan in kg.fuse(function).plan(*args).kernels] == schedules
+
+
 @pytest.mark.parametrize(("pick", "index"), [(lambda x, i: x[i], 3), (lambda x, i: x[i], -4), (F.embedding, -1)])
 def test_an_index_out_of_range_is_an_error(pick, index):
     args = (torch.ones(3, 4), torch.tensor([0, index]))

@@ -17,6 +17,7 @@ from kgauge.fusion.schedule.matching import Match, Reduced
 from kgauge.runtime.dtypes import DType
 
 _MAX_NODES = 80_000
+_WORTH_A_LAUNCH, _MANY_REPEATS = 1 << 20, 16
 _REDUCING = ("reduce", "partials")
 _ALWAYS_LOADED = ("input", "iota", "random", "call", "partials")
 
@@ -82,6 +83,15 @@ class _Job(NamedTuple):
 
 _Wanted = tuple[int, Affine]
 _Stack = list[tuple[_Wanted, Sequence[_Wanted] | None]]  # with its operands, each that waits for them
+
+
+def _is_picked_often(job: _Job, gather: Sequence[_Wanted]) -> bool:
+    """Whether a gather picks each element by itself, and many times over, as for an attention mask's columns."""
+    if job.extender is not None or math.prod(job.box) < _WORTH_A_LAUNCH:
+        return False
+    fastest = min(range(len(job.box)), key=lambda axis: abs(job.target.strides[axis]))
+    repeats = math.prod(n for axis, n in enumerate(job.box) if not any(at.strides[axis] for _, at in gather))
+    return repeats >= _MANY_REPEATS and any(at.strides[fastest] for _, at in gather[1:])
 
 
 class Lowering:
@@ -161,6 +171,8 @@ class Lowering:
             except Split:
                 self._splitter = index
                 raise
+            if node.op == "gather" and _is_picked_often(job, operands):
+                raise MustStore(index)
             stack.append((wanted, operands))
             stack += [(operand, None) for operand in reversed(operands) if node.op != "gather"]
         if len(builder.nodes) > _MAX_NODES:
