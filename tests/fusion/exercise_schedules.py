@@ -6,6 +6,7 @@ import sys
 import numpy as np
 
 import kgauge as kg
+from kgauge.fusion.schedule.base import Knobs
 
 xp = importlib.import_module(sys.argv[1])
 if sys.argv[1] == "cupy":
@@ -33,6 +34,12 @@ for options, first, second, view in CASES:
         host, arrays = view(*host), view(*arrays)
     result = kg.fuse(lambda a, b: a * 3 + b, **options)(*arrays)
     assert result.tolist() == (host[0] * 3 + host[1]).tolist(), options
+
+# Kernels for one size, whose last block ends among its first packs, and among its second ones.
+for count, packs in ((8 * 300, 1), (8 * 600, 2), (8 * 900, 2)):
+    fused, x = kg.fuse(lambda a: a * 3), np.arange(count, dtype=np.int16)
+    fused._options = fused._options._replace(one_size=True, knobs=Knobs(256, packs))
+    assert "EDGES = 0" in fused.plan(xp.asarray(x)).source and fused(xp.asarray(x)).tolist() == (x * 3).tolist()
 
 
 def centred(x, axis):

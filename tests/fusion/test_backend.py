@@ -269,6 +269,19 @@ def test_a_misaligned_input_is_planned_again(device):
         torch.testing.assert_close(run(x), (x * 2).sum(-1))
 
 
+@pytest.mark.parametrize(
+    ("columns", "dynamic", "edges"), [(64, False, 0), (64, True, 1), (66, False, 1)], ids=["whole", "dynamic", "odd"]
+)
+def test_a_kernel_for_one_size_has_code_for_short_packs_only_if_it_needs_it(
+    device, columns, dynamic, edges, monkeypatch
+):
+    sources, load = [], graphs.load
+    monkeypatch.setattr(graphs, "load", lambda *args: (sources.append(args[1].source), load(*args)))
+    x, bias = torch.randn(37, columns, device=device), torch.randn(columns, device=device)
+    torch.testing.assert_close(compiled(lambda x, bias: x * 2 + bias, dynamic=dynamic)(x, bias), x * 2 + bias)
+    assert [f"EDGES = {edges}" in source for source in sources] == [True]
+
+
 def test_a_buffer_is_freed_at_its_last_use():
     seen = []
 

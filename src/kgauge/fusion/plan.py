@@ -21,6 +21,7 @@ class FuseOptions(NamedTuple):
     knobs: Knobs = Knobs()
     pdl: bool = True
     tune: bool = False
+    one_size: bool = False  # whether the sizes never change, so that a kernel need not serve others
 
 
 def _tiling(name: str) -> Any:

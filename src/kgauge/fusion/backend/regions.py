@@ -94,7 +94,8 @@ class FusedRegion:
         self._instructions, self._results, self._layouts = extract.instructions, extract.results, extract.layouts
         self._device, self.is_static, self.names = device, extract.is_static, extract.names
         named = [name.strip("_") for name in extract.names if name not in _UNNAMED] or ["copy"]
-        self._options = options._replace(code=options.code._replace(name="kg_" + "_".join(named)[:80].strip("_")))
+        code = options.code._replace(name="kg_" + "_".join(named)[:80].strip("_"))
+        self._options = options._replace(code=code, one_size=self.is_static)
         views = [x if isinstance(x, ArrayView) and x.device == device else None for x in extract.examples]
         stand_ins = [
             torch.zeros((), dtype=value_of(node).dtype, device="cpu") if isinstance(x, ArrayView) else x

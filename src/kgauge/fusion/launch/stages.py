@@ -8,7 +8,7 @@ from kgauge.fusion.codegen.emit import MAX_PARAMETER_BYTES, Part, parameter_byte
 from kgauge.fusion.frontends.recording import Recording
 from kgauge.fusion.launch.launcher import scalar_packer
 from kgauge.fusion.plan import FuseOptions, Plan
-from kgauge.fusion.schedule import planner
+from kgauge.fusion.schedule import planner, vector
 from kgauge.fusion.schedule.base import KernelShape
 from kgauge.fusion.schedule.steps import CallStep, KernelStep
 from kgauge.runtime.device import DeviceInfo
@@ -43,6 +43,7 @@ def planned(
                 yield step
                 continue
             shape, reason = planner.choose(step, info, options.schedule, knobs)
+            shape = vector.for_one_size(shape) if options.one_size else shape
             getters = [recording.scalars[index] for index in step.scalars]
             values = PartValues(step.places, scalar_packer(step.graph.sources("scalar"), getters) if getters else None)
             if not (together and _can_join(shape, knobs.threads)):

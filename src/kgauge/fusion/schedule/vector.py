@@ -17,13 +17,23 @@ def plan(layout: Layout, device: DeviceInfo, knobs: Knobs) -> KernelShape:
     # Asking in each thread whether its packs are aligned would add 10% to a GELU's instructions.
     aligned, packs_per_sm = layout.packs_are_aligned(width), layout.count / width / device.sm_count
     # The size only chooses among launches of one kernel, so that a new size needs no compile.
-    constants = {"THREADS": knobs.threads or 256, "UNROLL": knobs.tile or (2 if pack_bytes <= _LIGHT_BYTES else 1)}
+    most = knobs.tile or (2 if pack_bytes <= _LIGHT_BYTES else 1)
+    constants = {"THREADS": knobs.threads or 256, "UNROLL": most, "EDGES": 1}
     threads = knobs.threads or (128 if packs_per_sm <= _FEW_PACKS_PER_SM else 256)  # small blocks spread more evenly
     wants_two = _wants_two_packs(packs_per_sm, pack_bytes, aligned and len(layout.shape) > 1)
-    unroll = knobs.tile or (constants["UNROLL"] if wants_two else 1)
+    unroll = knobs.tile or (most if wants_two else 1)
     blocks = ceil_div(layout.count, threads * unroll * width)
     tiling = {"unroll": unroll, "aligned_count": layout.count if aligned else 0}
     return KernelShape("vector", "vector.cu", layout, width, (threads, 1, 1), blocks, constants, tiling)
+
+
+def for_one_size(shape: KernelShape) -> KernelShape:
+    """Without the code for short and misaligned packs, if it has none. That code takes most of the registers."""
+    if shape.schedule != "vector" or shape.tiling["unroll"] > 2:
+        return shape
+    if shape.tiling["aligned_count"] != shape.layout.count or shape.layout.count % shape.vector_width:
+        return shape
+    return shape._replace(constants={**shape.constants, "UNROLL": shape.tiling["unroll"], "EDGES": 0})
 
 
 def _wants_two_packs(packs_per_sm: float, pack_bytes: int, has_rows: bool) -> bool:

@@ -1,5 +1,5 @@
 // Each thread moves up to UNROLL packs of every operand straight between global memory and registers.
-// With a VECTOR of 1 this is the strided schedule.
+// With a VECTOR of 1 this is the strided schedule. Without EDGES, every pack is whole and aligned.
 #define FOR_PACKS(u, i) KG_UNROLL for (Index u = 0, i = first; u < PACKS; ++u, i += blockDim.x * VECTOR)
 
 template <int PACKS> KG_INLINE bool is_plain(const Params& p, Index first) {
@@ -40,24 +40,29 @@ KG_INLINE void run(const Params& p, unsigned block) {  // for a kernel that has 
   const bool plain_single = VECTOR > 1 && UNROLL > 1 && is_plain<1>(p, first), plain = is_plain<UNROLL>(p, first);
   follow_previous_kernel();
   KG_FUSED_KERNEL();
-  if (plain_single) RUN_PLAIN(1)
-  if (plain) RUN_PLAIN(UNROLL)
+  if constexpr (!EDGES) {
+    if constexpr (UNROLL == 2) if (first + step < p.count) RUN_PLAIN(2)
+    if (first < p.count) RUN_PLAIN(1)
+  } else {
+    if (plain_single) RUN_PLAIN(1)
+    if (plain) RUN_PLAIN(UNROLL)
 
-  _Pragma("unroll 1") for (Index u = 0, i = first; u < unroll && i < p.count; ++u, i += step) {
-    const int lanes = lanes_within(p.count - i);
-    Pack packs[OPERANDS];
-    {
-      KG_PHASE("load");
-      Fetched fetched[OPERANDS];
-      FOR_INPUTS(k) fetched[k] = fetch(p, k, i, lanes);
-      FOR_INPUTS(k) packs[k] = fetched[k].join(k);
-      FOR_INPUTS(k) KG_ARRIVED(packs[k]);
+    _Pragma("unroll 1") for (Index u = 0, i = first; u < unroll && i < p.count; ++u, i += step) {
+      const int lanes = lanes_within(p.count - i);
+      Pack packs[OPERANDS];
+      {
+        KG_PHASE("load");
+        Fetched fetched[OPERANDS];
+        FOR_INPUTS(k) fetched[k] = fetch(p, k, i, lanes);
+        FOR_INPUTS(k) packs[k] = fetched[k].join(k);
+        FOR_INPUTS(k) KG_ARRIVED(packs[k]);
+      }
+      {
+        KG_PHASE("compute");
+        compute(packs, p.scalars);
+      }
+      KG_PHASE("store");
+      FOR_OUTPUTS(k) store(p, k, i, lanes, packs[k]);
     }
-    {
-      KG_PHASE("compute");
-      compute(packs, p.scalars);
-    }
-    KG_PHASE("store");
-    FOR_OUTPUTS(k) store(p, k, i, lanes, packs[k]);
   }
 }
