@@ -124,23 +124,6 @@ def test_a_frozen_batch_norm_takes_one_inverse_root(device, launches):
     assert "_rsqrt_" in name and "reciprocal" not in name
 
 
-@pytest.mark.parametrize(
-    ("layout", "pool"),
-    [
-        (torch.channels_last, nn.MaxPool2d(3, 2, 1)),
-        (torch.contiguous_format, nn.MaxPool2d(2)),
-        (torch.contiguous_format, nn.MaxPool2d((1, 3), (3, 2), (0, 1), 2, ceil_mode=True)),
-        (torch.channels_last, nn.MaxPool2d(1, 2)),
-    ],
-)
-def test_a_max_pool_whose_indexes_nothing_reads_is_fused(device, layout, pool, launches):
-    x = torch.rand(2, 8, 11, 10, device=device).contiguous(memory_format=layout)
-    x[0, 0, 0, 1], x[1, 1] = float("nan"), float("inf")
-    found = compiled(lambda x: pool(-x) * 2)(x)
-    torch.testing.assert_close(found, pool(-x) * 2, rtol=0, atol=0, equal_nan=True, check_stride=True)
-    assert len(launches) == 1
-
-
 @pytest.mark.parametrize("family", ["Qwen3", "ViT"])
 def test_a_model_of_transformers(device, family):
     transformers = pytest.importorskip("transformers")

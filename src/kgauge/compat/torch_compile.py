@@ -9,9 +9,16 @@ Boxed = Callable[[list[Any]], Sequence[Any]]
 
 
 def through_aot_autograd(
-    module: Any, inputs: Sequence[Any], decomposed: Collection[str], compile_graph: Callable[[Any, str], Boxed]
+    module: Any,
+    inputs: Sequence[Any],
+    decomposed: Collection[str],
+    rewrite_joint: Callable[[Any], None],
+    compile_graph: Callable[[Any, str], Boxed],
 ) -> Any:
-    """`compile_graph` takes a graph of ATen operators, and "forward", "backward" or "inference"."""
+    """`rewrite_joint` sees both passes before they are cut apart.
+
+    `compile_graph` takes a graph of ATen operators, and "forward", "backward" or "inference".
+    """
     import torch
     from torch._decomp import get_decompositions
     from torch._dynamo.backends.common import aot_autograd
@@ -24,11 +31,15 @@ def through_aot_autograd(
         vars(compiled)["_boxed_call"] = True
         return compiled
 
+    def partition(joint: Any, *args: Any, **kwargs: Any) -> Any:
+        rewrite_joint(joint.graph)
+        return min_cut_rematerialization_partition(joint, *args, **kwargs)
+
     backend = aot_autograd(
         fw_compiler=functools.partial(compiler, "forward"),
         bw_compiler=functools.partial(compiler, "backward"),
         inference_compiler=functools.partial(compiler, "inference"),
-        partition_fn=min_cut_rematerialization_partition,
+        partition_fn=partition,
         decompositions=get_decompositions([getattr(torch.ops.aten, name) for name in decomposed]),
         keep_inference_input_mutations=True,
     )

@@ -108,3 +108,12 @@ def objection_to(node: Any, device: Any) -> str | None:
     if any(compat.hint_of(n) is None for x in (*results, *operands) for n in x.shape):
         return "a size depends on the data"
     return None if all(map(_is_dense, results)) else "its result has gaps"
+
+
+def added(replaced: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
+    """A node with the line of the one that it helps to replace."""
+    node = replaced.graph.call_function(target, args, kwargs)
+    with tensors_of(replaced)[0].fake_mode:
+        node.meta["val"] = target(*torch.fx.map_arg(args, value_of), **kwargs)
+    node.stack_trace = replaced.stack_trace
+    return node
