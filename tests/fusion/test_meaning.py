@@ -157,6 +157,20 @@ def test_a_backward_pass_that_eager_refuses_fails_only_when_it_is_run():
         y.sum().backward()
 
 
+@pytest.mark.parametrize("shape", [(5, 6, 2), (6, 5, 2), (5, 5, 4)])
+@pytest.mark.parametrize("function", [lambda x, y: x.clone(), torch.add, lambda x, y: F.logsigmoid(x)])
+def test_a_result_of_sliding_windows_has_eagers_layout(device, shape, function):
+    x = torch.rand(64, device=device).as_strided(shape, (1, 1, 7))
+    for y in (torch.rand(shape, device=device), torch.rand(shape[::-1], device=device).permute(2, 1, 0)):
+        torch.testing.assert_close(kg.fuse(lambda x, y: function(x, y))(x, y), function(x, y), check_stride=True)
+
+
+@pytest.mark.parametrize("operator", [torch._softmax_backward_data, torch._log_softmax_backward_data])
+def test_a_softmax_and_its_gradient_need_one_dtype(operator):
+    with pytest.raises(kg.KgaugeError, match="float32, but the result that it belongs to is float16"):
+        kg.fuse(lambda g, y: operator(g, y, 0, torch.float16))(torch.ones(4), torch.ones(4).half())
+
+
 def test_saved_tensors_may_come_back_with_other_strides(device):
     x = torch.arange(12.0, device=device).view(3, 4).T.requires_grad_()
     with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.contiguous, lambda x: x):

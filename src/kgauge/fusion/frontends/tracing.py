@@ -14,7 +14,7 @@ from typing import Any
 
 from kgauge.fusion.frontends.expressions import Elements, Expr, checked_dtype, converted
 from kgauge.fusion.frontends.frontend import Frontend, Refusal, Spec
-from kgauge.fusion.frontends.miniatures import ask
+from kgauge.fusion.frontends.miniatures import ask, telling_extents
 from kgauge.fusion.frontends.symbols import Symbol, Tags, is_number, value_of
 from kgauge.fusion.frontends.traced import Storage, Traced
 from kgauge.fusion.ir import overlap, views
@@ -185,7 +185,7 @@ class Tracer(abc.ABC):
         """The dtype and the layout that the library's elementwise `function` gives."""
         arrays = [x for x in (*args, *kwargs.values()) if isinstance(x, Traced)]
         shape = views.broadcast_shapes([x._spec.shape for x in arrays])
-        answer = ask(self.frontend, self.device, function, args, kwargs)
+        answer = ask(self.frontend, self.device, function, args, kwargs, telling_extents([x._spec for x in arrays]))
         # A library whose samples cannot show a layout keeps an operand's for a copy, and otherwise gives C order.
         return laid_out_like(
             answer if len(answer.shape) == len(shape) else arrays[0]._spec if copies else None, answer.dtype, shape

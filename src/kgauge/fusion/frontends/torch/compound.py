@@ -16,6 +16,7 @@ from kgauge.fusion.frontends.torch.structural import aten, axis_of, narrowed, re
 from kgauge.fusion.frontends.traced import Traced
 from kgauge.fusion.frontends.tracing import Tracer
 from kgauge.runtime import dtypes
+from kgauge.runtime.device import HOST
 
 
 def _halves(trace: Tracer, x: Traced, axis: int) -> tuple[Traced, Traced]:
@@ -44,6 +45,7 @@ def _glu_backward(trace: Tracer, g: Traced, x: Traced, axis: int) -> Traced:
 
 def _log_sigmoid(trace: Tracer, x: Traced) -> tuple[Traced, Traced]:
     spec = trace.result_of(torch.nn.functional.logsigmoid, [x], {})
+    spec = spec if trace.device == HOST else spec_like(trace, x)  # only the CPU's kernel drops the layout
     return trace.compute(Expr("log_sigmoid", x), spec), trace.empty(Spec(spec.dtype, (0,), (1,)))
 
 

@@ -54,11 +54,18 @@ def _log_softmax(trace: Tracer, x: Traced, dim: int, to_float: bool) -> Traced:
     return contiguous(term(shifted) - logarithm, dtypes.FLOAT32 if to_float else x._spec.dtype)
 
 
+def _require_alike(g: Traced, y: Traced) -> None:
+    if g._spec.dtype != y._spec.dtype:
+        raise InputError(f"The gradient is {g._spec.dtype}, but the result that it belongs to is {y._spec.dtype}.")
+
+
 def _softmax_backward(trace: Tracer, g: Traced, y: Traced, dim: int, dtype: torch.dtype) -> Traced:
+    _require_alike(g, y)
     return contiguous(term(y) * (term(g) - total(term(y) * g, totals.axes_of(y, dim))), from_torch_dtype(dtype))
 
 
 def _log_softmax_backward(trace: Tracer, g: Traced, y: Traced, dim: int, dtype: torch.dtype) -> Traced:
+    _require_alike(g, y)
     return contiguous(term(g) - Expr("exp", y) * total(g, totals.axes_of(y, dim)), from_torch_dtype(dtype))
 
 
