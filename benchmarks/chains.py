@@ -105,7 +105,7 @@ def group_norm_silu(x, weight, bias):
     return F.silu(F.group_norm(x, 32, weight, bias))
 
 
-HELD_OUT = {
+OTHER_MODELS = {
     "two norms around a residual (Gemma)": (
         sandwich_norm,
         lambda n: (random(n, 2304), random(n, 2304), random(2304), random(2304)),
@@ -117,5 +117,50 @@ HELD_OUT = {
     "gated norm in groups (Mamba-2)": (gated_norm, with_residual),
     "capped, masked softmax": (capped_softmax, lambda n: (random(n // 256, 1024, 1024), random(1024, 1024))),
     "GroupNorm + SiLU (U-Net)": (group_norm_silu, lambda n: (random(n // 512, 320, 64, 64), random(320), random(320))),
+}
+
+
+def post_norm(x, bias, residual, weight, shift):
+    return layer_norm(x + bias + residual, weight, shift)
+
+
+def gated_norm_of_heads(x, gate, weight):
+    return (rms_norm(x, weight) * F.silu(gate.float())).to(x.dtype)
+
+
+def log_probability_and_entropy(logits, labels):
+    logs = (logits.float() / 0.7).log_softmax(-1)
+    return logs.gather(-1, labels[:, None]), -(logs.exp() * logs).sum(-1)
+
+
+def to_mxfp8(x):
+    blocks = x.float().unflatten(-1, (-1, 32))
+    exponents = (blocks.abs().amax(-1, keepdim=True) / 448).log2().ceil().clamp(-127, 127)
+    return (blocks / exponents.exp2()).to(torch.float8_e4m3fn).flatten(-2), (exponents + 127).to(torch.uint8)
+
+
+def response_norm(x, weight, bias):
+    sizes = torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True)
+    return weight * (x * (sizes / (sizes.mean(-1, keepdim=True) + 1e-6))) + bias + x
+
+
+HELD_OUT = {
+    "bias + residual + LayerNorm (BERT)": (
+        post_norm,
+        lambda n: (random(4 * n, 1024), random(1024), random(4 * n, 1024), random(1024), random(1024)),
+    ),
+    "gated norm of heads (Qwen3-Next)": (
+        gated_norm_of_heads,
+        lambda n: (random(n, 32, HEAD), random(n, 32, HEAD), random(HEAD)),
+    ),
+    "log-probability and entropy (PPO)": (
+        log_probability_and_entropy,
+        lambda n: (random(n // 2, 32_000), torch.randint(32_000, (n // 2,), device="cuda")),
+    ),
+    "MXFP8 in blocks of 32": (to_mxfp8, lambda n: (random(n, 7168),)),
+    "global response norm (ConvNeXt V2)": (
+        response_norm,
+        lambda n: (random(n // 128, 28, 28, 768), random(768), random(768)),
+    ),
 }
 """The scheduler's heuristics were not tuned on these."""

@@ -1,6 +1,6 @@
 """Fused reductions beside eager, Inductor, Liger and a copy of as many bytes.
 
-python benchmarks/reductions.py [chains rows backward sizes held_out host]
+python benchmarks/reductions.py [chains rows backward sizes other_models held_out host]
 """
 
 import math
@@ -12,7 +12,7 @@ import tempfile
 
 import torch
 import torch.nn.functional as F
-from chains import HELD_OUT, SERVING, layer_norm, logits_and_labels, qk_norm_rope, random, rms_norm
+from chains import HELD_OUT, OTHER_MODELS, SERVING, layer_norm, logits_and_labels, qk_norm_rope, random, rms_norm
 from judges import profiled_us
 from liger_kernel.transformers import functional as liger
 from peers import inductor, timed, with_backward
@@ -93,7 +93,10 @@ PARTS = {
         "sum over rows, 16384 × 8192": (lambda x: x.sum(0), lambda: (random(16_384, 8192),), 0),
         "sum of all, 16384 × 8192": (lambda x: x.sum(), lambda: (random(16_384, 8192),), 0),
     },
-    "held_out": {name: (function, lambda make=make: make(8192), 0) for name, (function, make) in HELD_OUT.items()},
+    **{
+        part: {name: (function, lambda make=make: make(8192), 0) for name, (function, make) in chains.items()}
+        for part, chains in (("other_models", OTHER_MODELS), ("held_out", HELD_OUT))
+    },
 }
 CASES = {name: case for part in PARTS.values() for name, case in part.items()}
 COLUMNS = ("eager", "Inductor", "Inductor, PDL", "Liger", "kgauge", "copy")

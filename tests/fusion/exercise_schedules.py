@@ -63,4 +63,9 @@ REDUCTIONS = [
 for function, shape, axis in REDUCTIONS:
     x = np.random.default_rng(0).integers(-99, 99, shape, np.int16)
     assert kg.fuse(function)(xp.asarray(x), axis).tolist() == function(x, axis).tolist(), shape
+
+# Long rows that are not reduced, beside a wider value for each.
+x, limits = np.random.default_rng(0).integers(-99, 99, (3, 9001), np.int16), np.arange(3)[:, None]
+fused, arrays = kg.fuse(lambda a, b: a * (a > b)), (xp.asarray(x), xp.asarray(limits))
+assert fused.plan(*arrays).schedule == "rows" and fused(*arrays).tolist() == (x * (x > limits)).tolist()
 print("all right")

@@ -35,6 +35,7 @@ FAMILIES = {
     "tma": (scaled, (empty(24, 512), empty(24, 512)), "tma", "cp.async.bulk.tensor.2d"),
     "foreach": (scaled, (empty(4096), empty(4096)), "vector", "ld.global.v4"),
     "rows": (centred, (empty(8, 512),), "rows", "shfl.sync"),
+    "rows without totals": (lambda x: x.tril(), (empty(64, 4096),), "rows", "st.global.v4"),
     "cluster": (centred, (empty(300, 32_768),), "rows", "st.async"),
     "over rows": (lambda x: (centred(x), x.sum(0)), (empty(4096, 256),), "rows", "shfl.sync"),
     "columns": (lambda x: x.sum(0), (empty(64, 512),), "columns", "st.shared"),
@@ -50,6 +51,12 @@ def program_of(family, architecture, **options):
     plan = fused.plan(*args, target=f"sm_{architecture}")
     assert plan.schedule == schedule and plan._shape.constants.get("OVER_ROWS", False) == (family == "over rows")
     return emit_program(plan._parts, fused._options.code, plan.pdl, 16) if family == "foreach" else plan._program
+
+
+def test_a_small_reduction_prefetches_and_touches_no_memory_before_it_waits():
+    before = compile_ptx(program_of("rows", 90), "compute_90").partition("griddepcontrol.wait")[0]
+    assert "prefetch.global.L2" in before and "ld.global" not in before and "st.global" not in before
+    assert "prefetch" not in compile_ptx(program_of("rows", 90, pdl=False), "compute_90")
 
 
 @pytest.mark.parametrize("architecture", SINCE)

@@ -248,6 +248,28 @@ def test_cross_entropy(device, options):
     torch.testing.assert_close(*found)
 
 
+@pytest.mark.parametrize("shape", [(5, 4099), (5, 7, 3)])
+def test_the_gradient_of_cross_entropy_adds_nothing_up(device, shape):
+    def gradient(y, labels, g):
+        picked = torch.ops.aten.nll_loss_backward if y.ndim == 2 else torch.ops.aten.nll_loss2d_backward
+        return torch._log_softmax_backward_data(picked(g, y, labels, None, 2, 3, g), y, 1, y.dtype)
+
+    y = random(device, *shape, *[2] * (len(shape) - 2)).log_softmax(1)
+    labels = torch.arange(y[:, 0].numel(), device=device).view(y[:, 0].shape) % 7
+    args, fused = (y, labels, random(device)), kg.fuse(gradient)
+    torch.testing.assert_close(fused(*args), gradient(*args))
+    assert "shfl" not in fused.plan(*args, target="H100").ptx and len(fused.plan(*args).kernels) == 1
+
+
+@pytest.mark.parametrize("length", [2304, 3072, 1152, 9216])
+def test_a_team_fits_a_row_that_is_no_power_of_two(device, length):
+    x = whole_numbers(device, 2_400_000 // length, length, dtype=torch.float16)
+    fused = kg.fuse(lambda x: centred(x, -1))
+    team = fused.plan(x)._shape.constants
+    assert team["MEMBERS"] * team["PACKS"] * 8 <= 1.34 * length
+    torch.testing.assert_close(fused(x), centred(x, -1), rtol=0, atol=0)
+
+
 def test_a_label_out_of_range_ends_the_kernel():
     with pytest.raises(kg.DeviceError, match="index_is_in_range"):
         kg.fuse(F.cross_entropy)(torch.zeros(2, 8), torch.tensor([0, 8]))

@@ -148,3 +148,25 @@ def test_a_gpu_array_that_starts_inside_an_element_is_refused():
 def test_negative_strides():
     a, b = np.arange(600, dtype="f").reshape(20, 30), np.arange(30, dtype="f")
     np.testing.assert_array_equal(kg.fuse(lambda a, b: a - b)(a[::-1], b[::-1]), a[::-1] - b[::-1])
+
+
+def masked(x, scale, table, index):
+    return (x / scale).to(x.dtype).tanh().tril(x.shape[-1] // 2) + table[index]
+
+
+def masked_in_place(x, scale, table, index):
+    return x.masked_fill_(torch.arange(x.shape[-1], device=x.device) % 3 == index[..., None], 0).mul_(scale)
+
+
+@pytest.mark.parametrize("function", [masked, masked_in_place])
+@pytest.mark.parametrize(("shape", "start"), [((3, 2048), 0), ((2, 3, 4099), 0), ((33, 2056), 1), ((2, 20_000), 8)])
+def test_positions_do_not_narrow_the_packs_of_long_rows_or_change_a_bit(device, function, shape, start):
+    def arguments():
+        torch.manual_seed(0)
+        x = torch.randn(*shape[:-1], start + shape[-1], device=device).bfloat16()[..., start:]
+        table = torch.randn(3, shape[-1], device=device).bfloat16()
+        return x, torch.rand(*shape[:-1], 1, device=device), table, torch.randint(3, shape[:-1], device=device)
+
+    plan = kg.fuse(function).plan(*arguments())
+    assert (plan.schedule, plan.vector_width) == ("rows", 8)
+    assert torch.equal(kg.fuse(function)(*arguments()), kg.fuse(function, schedule="strided")(*arguments()))

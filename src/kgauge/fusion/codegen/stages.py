@@ -45,7 +45,7 @@ class Stages:
         self._of_pack = set() if self._across else same_in_all_lanes(graph, forms) - self._of_row
         shared = self._of_row | self._of_pack
         self._forms = forms._replace(
-            always_fast=not eager_rounding,
+            always_fast=bool(self._totals) and not eager_rounding,
             totals={
                 index: _from_word(
                     graph.nodes[index],
@@ -57,6 +57,7 @@ class Stages:
                 index
                 for index, node in enumerate(graph.nodes)
                 if (node.op, c_type(node.dtype)) == ("divide", "float")
+                and self._totals  # without any, the results are those of the other schedules, bit for bit
                 and index not in shared
                 and node.args[1] in shared
             },
@@ -87,8 +88,8 @@ class Stages:
             lookup(
                 "int", "total_written", [-1] * self._inputs + [self._numbers.get(x, -1) for x in self._graph.outputs]
             ),
-            lookup("Level", "level_of_total", [total.level.name for total in self._totals.values()]),
-            lookup("int", "stage_of_total", list(map(self._stage_of, self._totals))),
+            lookup("Level", "level_of_total", [total.level.name for total in self._totals.values()] or ["ROW"]),
+            lookup("int", "stage_of_total", list(map(self._stage_of, self._totals)) or [0]),
             *_by_total("identity(int j)", [_to_word(node, _identity(node, name)) for node, name in nodes]),
             *_by_total(
                 "combine(int j, Word a, Word b)", [_to_word(node, _combined(node, name)) for node, name in nodes]

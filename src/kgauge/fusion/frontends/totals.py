@@ -71,6 +71,8 @@ def count(x: Traced, axes: Axes) -> int:
 
 def reduced(combiner: str, x: Traced, axes: Axes) -> Traced:
     trace: Tracer = x._trace
+    if combiner == "add" and (known := trace.known_sums.get((trace.read(x), axes))):
+        return computed(Expr("full", known))
     x = cast(x, compute_dtype(x._spec.dtype))
     (dtype, shape, _), trace.uses_shapes = x._spec, True
     spec = laid_out_like(x._spec.dense(), dtype, tuple(1 if axis in axes else n for axis, n in enumerate(shape)))

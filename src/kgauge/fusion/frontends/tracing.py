@@ -77,6 +77,7 @@ class Tracer(abc.ABC):
         self.line: Line | None = None
         self.streams = 0  # of random bits. Their seed follows the arguments
         self.uses_shapes = False  # if not, the same would be done to arrays of any other common shape
+        self.known_sums: dict[tuple[Ref, tuple[int, ...]], Traced] = {}  # over these axes, without adding anything up
         self._scalar_numbers: dict[Hashable, int] = {}
 
     @abc.abstractmethod

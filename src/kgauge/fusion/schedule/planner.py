@@ -62,9 +62,11 @@ def _pointwise(
         return _checked("strided", layout, device, knobs._replace(tile=1)), reason
     for name, reason in _preferences(layout):
         try:
-            return shape_for(name), reason
+            shape = shape_for(name)
         except Ineligible:
             continue
+        wider = rows.with_wider_packs(graph, shape, device) if name == "vector" and knobs.tile is None else None
+        return wider or (shape, reason)
     raise _too_many_blocks(layout)
 
 

@@ -17,6 +17,8 @@ THREADS = 256
 _WARP, _MAX_THREADS, _MAX_CLUSTER = 32, 1024, 8
 _RESIDENT_THREADS, _LINE_BYTES = 2048, 128
 _BYTES_IN_FLIGHT = 64  # for each thread, when there are many rows
+_FEW_THREADS = 512  # for each SM. Such a kernel's time is that of its start and of one trip to memory
+_LONG_ROW = 2048  # elements, from which a row fills a team without a total to give it work
 _BYTES_HELD = 128  # the most that a thread keeps of its row; half of that in a block of 1,024
 
 
@@ -33,6 +35,7 @@ class _Team(NamedTuple):
     reason: str
     cluster: int = 1
     loops: bool = False
+    parts: int = 0  # the blocks that share a row which has no total
 
 
 def plan(graph: Graph, layout: Layout, nesting: Nest, device: DeviceInfo, knobs: Knobs) -> tuple[KernelShape, str]:
@@ -73,13 +76,16 @@ def plan(graph: Graph, layout: Layout, nesting: Nest, device: DeviceInfo, knobs:
     else:
         positions = ceil_div(length + peels * (width - 1), width)
         work = _Work(count, positions, pack_bytes, max(lanes_of_group, min(_power_of_two(positions), line, _WARP)))
-        team = (_over_rows if nesting.over_rows else _split if nesting.parts else _for_rows)(work, device, knobs)
-    threads = max(THREADS, team.members)
+        reducing = _over_rows if nesting.over_rows else _split if nesting.parts else _for_rows
+        reduces = any(isinstance(node.value, Total) for node in graph.nodes)
+        team = reducing(work, device, knobs) if reduces else _without_totals(work)
+    threads, parts = team.members * max(THREADS // team.members, 1), nesting.parts or team.parts
     tiles = ceil_div(work.items, threads // team.members)
+    blocks = parts if nesting.over_rows else tiles * (parts or team.cluster)
     constants = {
         **{"THREADS": threads, "MEMBERS": team.members, "PACKS": team.packs, "CLUSTER": team.cluster},
         **{"GROUP_LANES": lanes_of_group, "ACROSS": across, "LOOPS": team.loops, "RAGGED": ragged},
-        "SPLIT": bool(nesting.parts) and not nesting.over_rows,
+        "SPLIT": bool(parts) and not nesting.over_rows,
         "OVER_ROWS": nesting.over_rows,
         "PREFETCH": nesting.over_rows and team.packs * pack_bytes <= _BYTES_IN_FLIGHT,
         "LOADS_AT_ONCE": team.packs == 1 and not nesting.over_rows,
@@ -91,13 +97,14 @@ def plan(graph: Graph, layout: Layout, nesting: Nest, device: DeviceInfo, knobs:
         layout,
         width,
         block=(threads, 1, 1),
-        blocks=nesting.parts if nesting.over_rows else tiles * (nesting.parts or team.cluster),
+        blocks=blocks,
         constants={name: int(value) for name, value in constants.items()},
         tiling={
             "length": length,
             "count": count,
             "positions": work.positions,
-            "parts": nesting.parts,
+            "parts": parts,
+            "is_small": int(not (across or parts) and blocks * threads <= _FEW_THREADS * device.sm_count),
             "apart": nesting.apart,
             "tiles": Divisor(tiles),
         },
@@ -105,6 +112,15 @@ def plan(graph: Graph, layout: Layout, nesting: Nest, device: DeviceInfo, knobs:
         streamed=tuple(streamed),
     )
     return shape, team.reason
+
+
+def with_wider_packs(graph: Graph, narrow: KernelShape, device: DeviceInfo) -> tuple[KernelShape, str] | None:
+    """For a `vector` kernel whose packs are narrowed by positions, or by values that a whole row shares."""
+    layout = narrow.layout
+    if len(layout.shape) < 2 or layout.shape[-1] < _LONG_ROW:
+        return None
+    shape, reason = plan(graph, layout, Nest(frozenset({len(layout.shape) - 1})), device, Knobs())
+    return (shape, reason) if shape.schedule == "rows" and shape.vector_width > narrow.vector_width else None
 
 
 def _levels(graph: Graph, layout: Layout, nesting: Nest) -> tuple[Level, ...]:
@@ -153,7 +169,11 @@ def _for_rows(work: _Work, device: DeviceInfo, knobs: Knobs) -> _Team:
     threads = max(_power_of_two(ceil_div(work.positions, wanted)), work.smallest_team)
     largest = knobs.threads or (_MAX_THREADS if work.items <= device.sm_count else 512)
     if threads <= largest:
-        return _Team(threads, ceil_div(work.positions, threads), "Each row is held in registers, and read once.")
+        packs = ceil_div(work.positions, threads)
+        # Widths such as 2,304 and 3,072 would leave over a quarter of the threads idle. More sizes mean more compiles.
+        smaller = [n for n in (threads * 5 // 8, threads * 3 // 4) if not n % _WARP and n * packs >= work.positions]
+        members = threads if has_room else min(smaller, default=threads)
+        return _Team(members, packs, "Each row is held in registers, and read once.")
     # Small blocks in a cluster beat large ones, by up to 2× on a long row.
     most, members = (_MAX_CLUSTER, knobs.threads or THREADS) if device.has_clusters else (1, largest)
     cluster = min(threads // members, most)
@@ -166,6 +186,14 @@ def _for_rows(work: _Work, device: DeviceInfo, knobs: Knobs) -> _Team:
     if device.simulated:
         reason += " On the GPU a cluster may hold it, which sim cannot emulate."
     return _Team(max(members, 512), _busy_packs(work), reason, cluster, loops=True)
+
+
+def _without_totals(work: _Work) -> _Team:
+    most = min(_busy_packs(work), 4)
+    members = min(_power_of_two(ceil_div(work.positions, most)), THREADS)
+    parts = ceil_div(work.positions, members * most)
+    reason = "Each thread stays within a long row, so it works out the row's values and its positions once."
+    return _Team(members, ceil_div(work.positions, members * parts), reason, parts=parts)
 
 
 def _split(work: _Work, device: DeviceInfo, knobs: Knobs) -> _Team:

@@ -44,6 +44,8 @@ KG_PTX void wait_for_dependencies() {
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
+// This alone may come before that wait, since the earlier kernel's writes go through L2 as well.
+KG_PTX void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // mbarriers and asynchronous copies: sm_90 and newer. A barrier is 8 bytes of shared memory.
 

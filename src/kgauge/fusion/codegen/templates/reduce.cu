@@ -171,7 +171,7 @@ struct Member {
         step<STAGE>(p, held);
       }
     }
-    if constexpr (STAGE < LAST || SPLIT) {
+    if constexpr (STAGE < LAST || (SPLIT && TOTALS > 0)) {
       KG_PHASE("reduce");
       if constexpr (ACROSS) { FOR_TOTALS(j) if (due(j)) total_of_columns<BESIDE>(j, totals[j]); }
       else total_of_neighbours(totals, due, STAGE, share, turn);
@@ -206,7 +206,11 @@ KG_INLINE void run(const Params& p, unsigned block) {  // for a kernel that has 
   me.position = me.share * (MEMBERS * PACKS) + me.member;
   me.turn = 0;
   if constexpr (CLUSTER > 1) join_cluster();
-  follow_previous_kernel();
+  if constexpr (LOADS_AT_ONCE && !LOOPS && !ACROSS && CLUSTER == 1) if (p.tiling.is_small) {
+    // Many requests for one address would queue, so only the first team asks for what all teams share.
+    FOR_INPUTS(k) if (is_streamed(k) || (level_of(k) == ELEMENT && me.item == 0)) prefetch(p, k, spot_of(p, me.item, me.position).i);
+  }
+  follow_previous_kernel(p.tiling.is_small);
   KG_FUSED_KERNEL();
 
   Held held;

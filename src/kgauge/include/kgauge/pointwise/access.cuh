@@ -163,9 +163,16 @@ KG_INLINE void store(const Params& p, int k, Index i, int lanes, const Pack& pac
 KG_INLINE int lanes_within(Index left) { return left < VECTOR ? (int)left : VECTOR; }
 
 // Lets the next kernel of the stream start up early, and waits for the one before. No global access may come first.
-KG_INLINE void follow_previous_kernel() {
+// Small kernels wait first: otherwise a whole queue of them would start, and crowd the SMs unevenly.
+KG_INLINE void follow_previous_kernel(bool waits_first = false) {
 #if KG_PDL
-  kg::launch_dependents();
+  if (!waits_first) kg::launch_dependents();
   kg::wait_for_dependencies();
+  if (waits_first) kg::launch_dependents();
 #endif
+}
+
+// While the kernel before still runs. A gather must wait, since its place depends on what that one writes.
+KG_INLINE void prefetch(const Params& p, int k, Index i) {
+  if (KG_PDL && source_of(k) == MEMORY && !indexes_of(k)) kg::prefetch_to_l2(address(p, k, offset_of(p, k, i)));
 }

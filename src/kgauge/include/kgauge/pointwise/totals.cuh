@@ -4,8 +4,9 @@
 //   and for total j: identity(j), combine(j, a, b) and stage_of_total(j).
 
 constexpr int BESIDE = THREADS / MEMBERS;  // the teams of a block
-typedef Word Totals[TOTALS][ROW_LANES];
-typedef Word Terms[TOTALS][VECTOR];
+constexpr int ROOM = TOTALS ? TOTALS : 1;  // an array cannot be empty
+typedef Word Totals[ROOM][ROW_LANES];
+typedef Word Terms[ROOM][VECTOR];
 
 #define FOR_TOTALS(j) KG_UNROLL for (int j = 0; j < TOTALS; ++j)
 
@@ -26,7 +27,7 @@ KG_INLINE Word total_of_group(int j, const Word* terms) { return total_in_warp<1
 constexpr int WARPS = (MEMBERS + 31) / 32, SHARES = WARPS * CLUSTER;  // of a team
 
 KG_INLINE Word* shares_of(int j, int turn) {
-  __shared__ Word shares[OVER_ROWS ? 2 : 1][TOTALS][BESIDE * SHARES];
+  __shared__ Word shares[OVER_ROWS ? 2 : 1][ROOM][BESIDE * SHARES];
   return shares[turn][j];
 }
 
@@ -61,8 +62,8 @@ template <class Due> KG_INLINE void total_of_neighbours(Totals& totals, Due due,
     }
     FOR_TOTALS(j) if (due(j)) {
       const Word* team = shares_of(j, turn) + warp / WARPS * SHARES;
-      constexpr int READERS = SHARES <= 8 ? 1 : SHARES < 32 ? SHARES : 32;  // a few are quicker to read than to shuffle
-      Word word = team[lane % READERS];
+      constexpr int READERS = SHARES <= 8 ? 1 : SHARES <= 16 ? 16 : 32;  // a few are quicker to read than to shuffle
+      Word word = SHARES >= READERS || lane % READERS < SHARES ? team[lane % READERS] : identity(j);
       KG_UNROLL for (int at = READERS; at < SHARES; at += READERS) word = combine(j, word, team[at + lane % READERS]);
       totals[j][0] = total_in_warp<1, READERS>(j, word);
     }

@@ -11,6 +11,7 @@ inline unsigned sm_id() { return 0; }  // blocks run one after another
 inline void await_word(unsigned) {}
 
 inline void launch_dependents() {}
+inline void prefetch_to_l2(const void*) {}
 inline void wait_for_dependencies() {}
 
 struct alignas(64) TensorMap { unsigned long long opaque[16]; };
