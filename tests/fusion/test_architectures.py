@@ -87,7 +87,7 @@ def test_machine_code_for_the_oldest_and_newest_cards_never_calls_the_driver(fam
 def test_long_rows_of_an_odd_length_stay_in_registers_beside_other_inputs():
     def gradient(logits, top, labels, upstream):
         picked = torch.zeros(logits.shape).scatter(1, labels, -1.0) * upstream
-        return (picked - (logits.float() - top).exp() * picked.sum(1, keepdim=True)).bfloat16()
+        return (picked - (logits.float() - top).exp() * (picked * logits).sum(1, keepdim=True)).bfloat16()
 
     each = torch.empty(1024, 1)
     plan = kg.fuse(gradient).plan(empty(1024, 50_257), each, each.long(), each.clone(), target="H100")

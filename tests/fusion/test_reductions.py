@@ -261,6 +261,33 @@ def test_the_gradient_of_cross_entropy_adds_nothing_up(device, shape):
     assert "shfl" not in fused.plan(*args, target="H100").ptx and len(fused.plan(*args).kernels) == 1
 
 
+ONE_HOT = {
+    "scaled": (lambda x, i, g: (torch.zeros_like(x).scatter(1, i, -1) * g).sum(1), False),
+    "smoothed": (lambda x, i, g: (torch.full_like(x, 0.25).scatter(1, i, 3) / g + g).float().mean(1), False),
+    "whole numbers": (lambda x, i, g: torch.ones_like(x).long().scatter_add(1, i, i).sum(1), False),
+    "over the other axis": (lambda x, i, g: torch.zeros_like(x).scatter(1, i, 2).sum(0), True),
+    "beside data": (lambda x, i, g: (torch.zeros_like(x).scatter(1, i, 2) * x).sum(1), True),
+    "two places": (lambda x, i, g: torch.zeros_like(x).scatter(1, i, 2).scatter(1, i // 2, 5).sum(1), True),
+    "a part": (lambda x, i, g: torch.zeros_like(x).scatter(1, i, 2)[:, :20].sum(1), True),
+    "turned": (lambda x, i, g: torch.zeros_like(x).scatter(1, i, 2).T.sum(1), True),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("case", ONE_HOT)
+def test_one_hot_rows_are_summed_without_a_pass_over_them(device, case, dtype):
+    (function, reduces), index = ONE_HOT[case], torch.randperm(40, device=device)[:, None]
+    g = torch.tensor([2, -4, 0, math.inf, math.nan] * 8, device=device, dtype=dtype)[:, None]
+    args, fused = (whole_numbers(device, 40, 40, dtype=dtype), index, g), kg.fuse(function)
+    torch.testing.assert_close(fused(*args), function(*args), equal_nan=True)
+    assert (fused.plan(*args).schedule in ("rows", "columns")) == reduces
+
+
+def test_the_sum_of_one_hot_rows_still_checks_its_index():
+    with pytest.raises(kg.DeviceError, match="index_is_in_range"):
+        kg.fuse(lambda x, i: torch.zeros_like(x).scatter(1, i, 1).sum(1))(torch.zeros(1, 40), torch.tensor([[40]]))
+
+
 @pytest.mark.parametrize("length", [2304, 3072, 1152, 9216])
 def test_a_team_fits_a_row_that_is_no_power_of_two(device, length):
     x = whole_numbers(device, 2_400_000 // length, length, dtype=torch.float16)

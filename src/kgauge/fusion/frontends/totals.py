@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from kgauge.errors import InputError
 from kgauge.fusion.frontends.expressions import Expr, Fixed, Wide, term
 from kgauge.fusion.frontends.frontend import Spec
+from kgauge.fusion.frontends.one_hot import one_hot_rows
 from kgauge.fusion.frontends.traced import Traced
 from kgauge.fusion.frontends.tracing import Tracer, laid_out_like
 from kgauge.fusion.ir import views
@@ -71,8 +72,6 @@ def count(x: Traced, axes: Axes) -> int:
 
 def reduced(combiner: str, x: Traced, axes: Axes) -> Traced:
     trace: Tracer = x._trace
-    if combiner == "add" and (known := trace.known_sums.get((trace.read(x), axes))):
-        return computed(Expr("full", known))
     x = cast(x, compute_dtype(x._spec.dtype))
     (dtype, shape, _), trace.uses_shapes = x._spec, True
     spec = laid_out_like(x._spec.dense(), dtype, tuple(1 if axis in axes else n for axis, n in enumerate(shape)))
@@ -81,6 +80,11 @@ def reduced(combiner: str, x: Traced, axes: Axes) -> Traced:
     if not math.prod(shape):
         return trace.compute(Expr("full", Fixed(identity(combiner, dtype))), spec)
     source = trace.read(x)
+    if combiner == "add" and (rows := one_hot_rows(trace, source, axes, spec)):
+        n = count(x, axes)
+        is_there = Expr("bitwise_and", Expr("greater_equal", rows.place, Fixed(0)), Expr("less", rows.place, n))
+        last = Expr("where", computed(is_there, dtypes.BOOL), rows.picked, rows.others)
+        return trace.compute(term(rows.others) * (n - 1) + last, spec)
     kept = (0 if axis in axes else stride for axis, stride in enumerate(source.strides))
     extents, steps = ([values[axis] for axis in axes] for values in (shape, source.strides))
     terms = Ref(source.node, (*spec.shape, *extents), (*kept, *steps), source.offset)

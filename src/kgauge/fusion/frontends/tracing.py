@@ -28,9 +28,9 @@ from kgauge.runtime.arrays.view import ArrayView, dense_strides
 from kgauge.runtime.dtypes import DType
 
 MAX_OPERATIONS = 10_000
+MAX_PICKED_DEPTH = 16
 CLOSED_OVER = "an array that is not an argument", "Pass it as an argument, so that each call reads it afresh."
 
-_MAX_PICKED_DEPTH = 16
 _OWN_CODE = (str(Path(__file__).parents[2]), "<eval_with_key>")
 _LIBRARIES = {"torch", "numpy", "cupy", "contextlib"}
 
@@ -77,7 +77,7 @@ class Tracer(abc.ABC):
         self.line: Line | None = None
         self.streams = 0  # of random bits. Their seed follows the arguments
         self.uses_shapes = False  # if not, the same would be done to arrays of any other common shape
-        self.known_sums: dict[tuple[Ref, tuple[int, ...]], Traced] = {}  # over these axes, without adding anything up
+        self.picks: dict[Ref, tuple[tuple[int, ...], Traced]] = {}  # masks of one place in each row: its axes and index
         self._scalar_numbers: dict[Hashable, int] = {}
 
     @abc.abstractmethod
@@ -217,22 +217,23 @@ class Tracer(abc.ABC):
         spec, self.streams = like.dense()._replace(dtype=dtypes.UINT32), self.streams + 1
         return self.holding(self.graph.add(TensorNode("random", *spec, (seed,), self.streams - 1)), spec)
 
+    def operands_of(self, source: Ref) -> list[Ref]:
+        """Seen as `source` sees their elementwise result. Empty for any other node, or where strides cannot say it."""
+        node, place = self.graph.nodes[source.node], Affine(source.offset, source.strides)
+        with contextlib.suppress(Split):
+            return [
+                Ref(arg.node, source.shape, at.strides, at.offset + arg.offset)
+                for arg in (node.args if node.op in ELEMENTWISE else ())
+                for at in [relaid(place, source.shape, node.shape, node.strides, arg.strides)]
+            ]
+        return []
+
     def gather(
         self, x: Traced, indexes: Sequence[tuple[int, Traced]], axes: Sequence[int | None], spec: Spec, outside: Outside
     ) -> Traced:
         """Each index picks along an axis of `x`, and broadcasts to the result. `axes` are x's, in the result."""
         self.uses_shapes, elements = True, Elements(self, spec)
         shrinks = math.prod(spec.shape) < math.prod(x._spec.shape)
-
-        def operands(source: Ref) -> list[Ref]:
-            node, place = self.graph.nodes[source.node], Affine(source.offset, source.strides)
-            with contextlib.suppress(Split):
-                places = [relaid(place, source.shape, node.shape, node.strides, arg.strides) for arg in node.args]
-                return [
-                    Ref(arg.node, source.shape, at.strides, at.offset + arg.offset)
-                    for arg, at in zip(node.args, places, strict=True)
-                ]
-            return []
 
         def is_indexed(source: Ref) -> bool:
             return any(source.strides[axis] for axis, _ in indexes)
@@ -247,12 +248,7 @@ class Tracer(abc.ABC):
             start = Ref(source.node, spec.shape, tuple(strides), source.offset)
             if depth and not is_indexed(source):
                 return start
-            if (
-                shrinks
-                and node.op in ELEMENTWISE
-                and depth < _MAX_PICKED_DEPTH
-                and any(map(is_indexed, args := operands(source)))
-            ):
+            if shrinks and depth < MAX_PICKED_DEPTH and any(map(is_indexed, args := self.operands_of(source))):
                 return elements.node(node.op, node.dtype, *(picked(arg, depth + 1) for arg in args), value=node.value)
             rules = tuple(IndexRule(source.shape[axis], source.strides[axis], outside) for axis, _ in indexes)
             return elements.node("gather", node.dtype, start, *(self.read(i) for _, i in indexes), value=rules)

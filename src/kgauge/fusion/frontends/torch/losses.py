@@ -76,11 +76,9 @@ def _nll_loss_backward(
         trace.viewed(each, views.basic_index(each._spec.shape, (*[slice(None)] * axis, None)))
         for each in (labels, slopes)
     )
-    found = trace.compute(
+    return trace.compute(
         Expr("where", is_picked(x, (axis,), labels), slopes, Fixed(0)), laid_out_like(None, *x._spec[:2])
     )
-    trace.known_sums[trace.read(found), (axis,)] = slopes  # so the backward pass of cross-entropy reduces nothing
-    return found
 
 
 def _of_differences(name: str, loss: Callable[..., Expr]) -> Callable[..., Traced]:

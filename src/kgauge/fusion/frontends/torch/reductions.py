@@ -113,7 +113,10 @@ def _scatter(adds: bool) -> Callable[..., Any]:
 
 def is_picked(x: Traced, axes: Axes, index: Traced) -> Traced:
     places = totals.positions(x, axes)
-    return computed(Expr("equal", places, cast(index, places._spec.dtype)), dtypes.BOOL)
+    index = cast(index, places._spec.dtype)
+    mask = computed(Expr("equal", places, index), dtypes.BOOL)
+    x._trace.picks[x._trace.read(mask)] = axes, index
+    return mask
 
 
 _MEANINGS: dict[str, Meaning] = {
