@@ -17,7 +17,7 @@ THREADS = 256
 _WARP, _MAX_THREADS, _MAX_CLUSTER = 32, 1024, 8
 _RESIDENT_THREADS, _LINE_BYTES = 2048, 128
 _BYTES_IN_FLIGHT = 64  # for each thread, when there are many rows
-_FEW_THREADS = 512  # for each SM. Such a kernel's time is that of its start and of one trip to memory
+_FEW_THREADS = 512  # for each SM, in a small kernel
 _LONG_ROW = 2048  # elements, from which a row fills a team without a total to give it work
 _BYTES_HELD = 128  # the most that a thread keeps of its row; half of that in a block of 1,024
 
@@ -89,6 +89,7 @@ def plan(graph: Graph, layout: Layout, nesting: Nest, device: DeviceInfo, knobs:
         "OVER_ROWS": nesting.over_rows,
         "PREFETCH": nesting.over_rows and team.packs * pack_bytes <= _BYTES_IN_FLIGHT,
         "LOADS_AT_ONCE": team.packs == 1 and not nesting.over_rows,
+        "SMALL": not (across or parts) and blocks * threads <= _FEW_THREADS * device.sm_count,
         "PEELED": lead if peels else -1,
     }
     shape = KernelShape(
@@ -104,7 +105,6 @@ def plan(graph: Graph, layout: Layout, nesting: Nest, device: DeviceInfo, knobs:
             "count": count,
             "positions": work.positions,
             "parts": parts,
-            "is_small": int(not (across or parts) and blocks * threads <= _FEW_THREADS * device.sm_count),
             "apart": nesting.apart,
             "tiles": Divisor(tiles),
         },

@@ -2,6 +2,7 @@
 // item's packs at a time. Unless the kernel LOOPS, that is all of them, and every stage works on the same registers.
 //   CLUSTER, SPLIT  several blocks share an item. A cluster completes its totals; split blocks each write their share.
 //   OVER_ROWS       a block takes one row after another, and keeps partial totals for its columns.
+//   SMALL           the kernel's time is that of its start and of one trip to memory.
 #define FOR_PACKS(u) KG_UNROLL for (int u = 0; u < PACKS; ++u)
 
 // Elements i to i + lanes. Past an item's end, and past the last item, a spot repeats elements that exist. So loads need
@@ -206,11 +207,11 @@ KG_INLINE void run(const Params& p, unsigned block) {  // for a kernel that has 
   me.position = me.share * (MEMBERS * PACKS) + me.member;
   me.turn = 0;
   if constexpr (CLUSTER > 1) join_cluster();
-  if constexpr (LOADS_AT_ONCE && !LOOPS && !ACROSS && CLUSTER == 1) if (p.tiling.is_small) {
+  if constexpr (SMALL && LOADS_AT_ONCE && !LOOPS && CLUSTER == 1) {
     // Many requests for one address would queue, so only the first team asks for what all teams share.
     FOR_INPUTS(k) if (is_streamed(k) || (level_of(k) == ELEMENT && me.item == 0)) prefetch(p, k, spot_of(p, me.item, me.position).i);
   }
-  follow_previous_kernel(p.tiling.is_small);
+  follow_previous_kernel(SMALL);
   KG_FUSED_KERNEL();
 
   Held held;
