@@ -217,11 +217,12 @@ def fusions(steps=3):
     print(found := before.fusions(6))
 
     def edit_for(fusion):
-        return "swiglu" if "aten::silu" in fusion.ops else "rope" if "aten::neg" in fusion.ops else "norm"
+        marks = {"aten::silu": "swiglu", "aten::neg": "rope", "aten::rsqrt": "norm", "aten::_log_softmax": "loss"}
+        return next((marks[op] for op in fusion.ops if op in marks), None)
 
-    # One edit may cover several of them, such as both halves of a norm.
+    # One edit may cover several of them, such as the rotations of queries and of keys.
     edits = {edit_for(fusion) for fusion in found[:3]}
-    said_ms = sum(f.saved_us for f in found if edit_for(f) in edits and "modeling_qwen3" in f.file) / steps / 1e3
+    said_ms = sum(f.saved_us for f in found if edit_for(f) in edits) / steps / 1e3
     before_ms = min(run_s(step, steps) for _ in range(3)) / steps * 1e3
     for name in edits:
         example()["EDITS"][name]()

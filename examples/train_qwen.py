@@ -2,7 +2,7 @@
 
     kgauge trace --ops train_qwen.py -o before.pftrace
     kgauge report before.pftrace --fuse
-    kgauge trace --ops train_qwen.py -o after.pftrace -- norm swiglu
+    kgauge trace --ops train_qwen.py -o after.pftrace -- norm rope
     kgauge report after.pftrace --against before.pftrace -o report.html
 
 Without a GPU it trains a tiny model on sim.
@@ -37,7 +37,16 @@ def fuse_swiglu():
     qwen.Qwen3MLP.forward = lambda self, x: self.down_proj(swiglu(self.gate_proj(x), self.up_proj(x)))
 
 
-EDITS = {"norm": fuse_norm, "rope": fuse_rope, "swiglu": fuse_swiglu}
+def fuse_loss():
+    @kg.fuse
+    def loss(logits, labels):
+        following = F.pad(labels, (0, 1), value=-100)[:, 1:]
+        return F.cross_entropy(logits.float().flatten(0, 1), following.flatten())
+
+    qwen.Qwen3ForCausalLM.loss_function = lambda self, logits, labels, **_: loss(logits, labels)
+
+
+EDITS = {"norm": fuse_norm, "loss": fuse_loss, "rope": fuse_rope, "swiglu": fuse_swiglu}
 
 
 def make_model():

@@ -100,7 +100,7 @@ def test_rounding_once_in_bfloat16_is_not_another_result(device):
 
 
 def test_the_examples_edits_run_under_the_trace(tmp_path):
-    done = run_kgauge("trace", "--ops", ROOT / "examples/train_qwen.py", "norm", "rope", "swiglu", cwd=tmp_path)
+    done = run_kgauge("trace", "--ops", ROOT / "examples/train_qwen.py", "norm", "loss", "rope", "swiglu", cwd=tmp_path)
     assert done.returncode == 0, done.stderr[-3000:]
     t = kg.load_trace(tmp_path / "train_qwen.pftrace")
     runs = {line.text: line.count for line in t.by("line").values()}
