@@ -1,6 +1,7 @@
 """Which buffers the backend overwrites, and which matmuls it pads."""
 
 import itertools
+import math
 
 import pytest
 import torch
@@ -32,7 +33,7 @@ class Matmuls(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **kwargs or {})
-        if op in (aten.mm.default, aten.addmm.default):
+        if op in (aten.mm.default, aten.mm.out, aten.addmm.default):
             self.seen.append((*args[-2:], result))
         return result
 
@@ -138,6 +139,16 @@ def test_an_odd_vocabulary_is_padded_and_its_gradient_only_once(device):
     torch.testing.assert_close(found, step(F.linear), rtol=0, atol=0, check_stride=True)
     assert len(matmuls.seen) == 3 and all(is_aligned(x) for matrices in matmuls.seen for x in matrices)
     assert matmuls.seen[1][0].data_ptr() == matmuls.seen[2][0].data_ptr() != slope.data_ptr()
+
+
+@pytest.mark.parametrize("words", [41, 42, 44, 47])
+def test_odd_logits_that_are_returned_are_written_in_place_by_aligned_matmuls(device, words, monkeypatch, launches):
+    monkeypatch.setattr(rewrites, "_SMALLEST", 8)
+    args = whole_numbers(3, 23, 16, device=device), whole_numbers(words, 16, device=device)
+    found, matmuls = watched(F.linear, *args)
+    torch.testing.assert_close(found, F.linear(*args), rtol=0, atol=0, check_stride=True)
+    assert all(is_aligned(x) and x.data_ptr() % 16 == 0 for matrices in matmuls for x in matrices)
+    assert len(matmuls) == 2 + 8 // math.gcd(words, 8) and launches == []
 
 
 @pytest.mark.parametrize(("rows", "dtype"), [(8, torch.bfloat16), (512, torch.float32)])

@@ -88,6 +88,20 @@ def changed_inputs(module: Any) -> list[int]:
     return [k for k, x in enumerate(examples) if hasattr(x, "is_inference") and not x.is_inference() and x._version]
 
 
+def may_be_written(nodes: Collection[Any]) -> bool:
+    """Whether anything in their graph of Dynamo's may write the memory of these tensors."""
+    import torch
+
+    examples = {node: node.meta.get("example_value") for node in next(iter(nodes)).graph.nodes}
+    tensors = {node: x for node, x in examples.items() if isinstance(x, torch.Tensor) and x.layout == torch.strided}
+    storages = {tensors[node].untyped_storage()._cdata for node in nodes}
+    return any(
+        x.is_inference() or x._version or any(isinstance(y.target, torch._ops.HigherOrderOperator) for y in node.users)
+        for node, x in tensors.items()
+        if torch._C._has_storage(x) and x.untyped_storage()._cdata in storages
+    )
+
+
 def base_of_view(tensor: Any) -> Any:
     """Or None."""
     return getattr(tensor, "_base", None)

@@ -8,6 +8,7 @@ from typing import Any
 from kgauge.compat import torch_compile as compat
 from kgauge.errors import InputError, check_choice
 from kgauge.fusion.backend.graphs import device_of, lazily, unless_gradients_lack_memory
+from kgauge.fusion.backend.masks import drop_plain_masks
 from kgauge.fusion.backend.mutations import write_in_place, written_inputs
 from kgauge.fusion.backend.pools import replace_max_pools
 from kgauge.fusion.backend.rewrites import rewrite
@@ -39,6 +40,7 @@ def torch_backend(
         settings = fuse(operator.add, **{"tune": mode.startswith("max-autotune")} | (options or {}))._options
     except TypeError as error:
         raise InputError(f"The backend's options are those of kg.fuse: {error}.") from None
+    drop_plain_masks(module)
     rerunnable, trains, replays = Rerunnable(module), False, False
 
     def compile_graph(graph: Any, kind: str) -> compat.Boxed:

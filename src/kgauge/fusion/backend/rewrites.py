@@ -1,5 +1,6 @@
 """Swaps operators in one of AOTAutograd's graphs for others that give the same sooner."""
 
+import math
 from typing import Any
 
 import torch
@@ -33,6 +34,7 @@ def _align_matmuls(graph: Any) -> None:
     The pads, and the copy that drops them, are fused with their neighbours like any other operator.
     """
     pads: dict[Any, Any] = {}
+    returned = {base_of(node) for node in graph.find_nodes(op="output")[0].all_input_nodes}
     for node in [node for node in graph.nodes if node.target in (aten.mm.default, aten.addmm.default)]:
         *bias, left, right = node.args
         if not all(map(is_static, node.args)) or value_of(node).element_size() != 2:
@@ -46,6 +48,11 @@ def _align_matmuls(graph: Any) -> None:
         more_n = -n % _ELEMENTS
         if not (more_m or more_k or more_n):
             continue
+        is_linear = not (bias or _is_transposed(left)) and _is_transposed(right)
+        # Reading the weights eight times must cost less than copying the result would.
+        if is_linear and not more_k and m >= 4 * k and node in returned:
+            node.target = staggered_mm
+            continue
         with graph.inserting_before(node):
             operands = (
                 *(added(node, aten.constant_pad_nd.default, x, [0, more_n]) if more_n else x for x in bias),
@@ -58,6 +65,18 @@ def _align_matmuls(graph: Any) -> None:
                 result = added(node, aten.clone.default, result, memory_format=torch.contiguous_format)
         node.replace_all_uses_with(result)
         graph.erase_node(node)
+
+
+def staggered_mm(left: Any, right: Any) -> Any:
+    """For a result that must have rows of an odd length. Every eighth row is aligned from the same column on."""
+    n, edge = right.shape[1], 2 * _ELEMENTS
+    result, period = left.new_empty(len(left), n), _ELEMENTS // math.gcd(n, _ELEMENTS)
+    result[:, :edge], result[:, -edge:] = left @ right[:, :edge], left @ right[:, -edge:]
+    for row in range(period):
+        start = -row * n % _ELEMENTS
+        columns = slice(start, start + (n // _ELEMENTS - 1) * _ELEMENTS)
+        torch.mm(left[row::period], right[:, columns], out=result[row::period, columns])
+    return result
 
 
 def _is_transposed(node: Any) -> bool:

@@ -11,7 +11,7 @@ from torch import fx
 
 from kgauge.compat import torch_compile as compat
 from kgauge.fusion.backend.grouping import Group
-from kgauge.fusion.backend.nodes import base_of, is_static, is_view, line_of, value_of
+from kgauge.fusion.backend.nodes import base_of, is_static, is_view, line_of, tensors_of, value_of
 from kgauge.fusion.backend.regions import Extract, FusedRegion
 from kgauge.fusion.backend.reuse import spare_buffers
 from kgauge.fusion.ir.graph import Line
@@ -134,7 +134,8 @@ class Script:
         if node.op == "get_attr":
             (self._names[node],) = self._add([node], self._constant(operator.attrgetter(node.target)(self._module)), [])
         else:
-            self._names[node] = self._called(node, line_of(node) if compat.is_operator(node.target) else None)
+            launches = compat.is_operator(node.target) or (tensors_of(node) and node.target is not operator.getitem)
+            self._names[node] = self._called(node, line_of(node) if launches else None)
 
     def _region(self, extract: Extract, region: FusedRegion, spare: Collection[Any]) -> None:
         names = [self._as_planned(x) if region.is_static else self._names[x] for x in extract.inputs]
