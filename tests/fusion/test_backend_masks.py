@@ -44,6 +44,7 @@ MASKS = {
     "added": (lambda x: causal(x).to(x.dtype), None),
     "from data": (lambda x: causal(x) & (x[0, 0, :, :1] < 99), None),
     "random": (lambda x: torch.rand(8, 8, device=x.device) < 2, None),
+    "from vmap": (lambda x: torch.vmap(lambda row: row.flip(0))(causal(x)), None),
     "written": (written, None),
     "written through a view": (lambda x: written(x, lambda mask: mask.view(8, 8)), None),
     "written through its data": (lambda x: written(x, lambda mask: mask.data), None),

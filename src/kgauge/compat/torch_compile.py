@@ -89,16 +89,24 @@ def changed_inputs(module: Any) -> list[int]:
 
 
 def may_be_written(nodes: Collection[Any]) -> bool:
-    """Whether anything in their graph of Dynamo's may write the memory of these tensors."""
+    """Whether anything in their graph of Dynamo's may write these tensors. True for those of vmap, which hide it."""
     import torch
 
     examples = {node: node.meta.get("example_value") for node in next(iter(nodes)).graph.nodes}
-    tensors = {node: x for node, x in examples.items() if isinstance(x, torch.Tensor) and x.layout == torch.strided}
-    storages = {tensors[node].untyped_storage()._cdata for node in nodes}
+    plain = {
+        node: x
+        for node, x in examples.items()
+        if isinstance(x, torch.Tensor)
+        and not torch._C._functorch.is_functorch_wrapped_tensor(x)
+        and torch._C._has_storage(x)
+    }
+    if any(node not in plain for node in nodes):
+        return True
+    storages = {plain[node].untyped_storage()._cdata for node in nodes}
     return any(
         x.is_inference() or x._version or any(isinstance(y.target, torch._ops.HigherOrderOperator) for y in node.users)
-        for node, x in tensors.items()
-        if torch._C._has_storage(x) and x.untyped_storage()._cdata in storages
+        for node, x in plain.items()
+        if x.untyped_storage()._cdata in storages
     )
 
 
