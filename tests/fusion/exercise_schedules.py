@@ -67,5 +67,6 @@ for function, shape, axis in REDUCTIONS:
 # Long rows that are not reduced, beside a wider value for each.
 x, limits = np.random.default_rng(0).integers(-99, 99, (3, 9001), np.int16), np.arange(3)[:, None]
 fused, arrays = kg.fuse(lambda a, b: a * (a > b)), (xp.asarray(x), xp.asarray(limits))
+fused._options = fused._options._replace(one_size=True)
 assert fused.plan(*arrays).schedule == "rows" and fused(*arrays).tolist() == (x * (x > limits)).tolist()
 print("all right")

@@ -35,7 +35,12 @@ FAMILIES = {
     "tma": (scaled, (empty(24, 512), empty(24, 512)), "tma", "cp.async.bulk.tensor.2d"),
     "foreach": (scaled, (empty(4096), empty(4096)), "vector", "ld.global.v4"),
     "rows": (centred, (empty(8, 512),), "rows", "shfl.sync"),
-    "rows without totals": (lambda x: x.tril(), (empty(64, 4096),), "rows", "st.global.v4"),
+    "rows without totals": (
+        lambda x, i: x.scatter(1, i, 1),
+        (empty(64, 4096), torch.empty(64, 1).long()),
+        "rows",
+        "st.global.v4",
+    ),
     "cluster": (centred, (empty(300, 32_768),), "rows", "st.async"),
     "over rows": (lambda x: (centred(x), x.sum(0)), (empty(4096, 256),), "rows", "shfl.sync"),
     "columns": (lambda x: x.sum(0), (empty(64, 512),), "columns", "st.shared"),

@@ -167,6 +167,15 @@ def test_positions_do_not_narrow_the_packs_of_long_rows_or_change_a_bit(device, 
         table = torch.randn(3, shape[-1], device=device).bfloat16()
         return x, torch.rand(*shape[:-1], 1, device=device), table, torch.randint(3, shape[:-1], device=device)
 
-    plan = kg.fuse(function).plan(*arguments())
+    fused = kg.fuse(function)
+    fused._options = fused._options._replace(one_size=True)
+    plan = fused.plan(*arguments())
     assert (plan.schedule, plan.vector_width) == ("rows", 8)
-    assert torch.equal(kg.fuse(function)(*arguments()), kg.fuse(function, schedule="strided")(*arguments()))
+    assert torch.equal(fused(*arguments()), kg.fuse(function, schedule="strided")(*arguments()))
+
+
+@pytest.mark.parametrize("function", [lambda x, scale: (x * scale).to(x.dtype), lambda x, scale: x.tril()])
+def test_longer_rows_do_not_compile_a_pointwise_function_again(function):
+    fused, scale = kg.fuse(function), torch.empty(64, 1)
+    arrays = (torch.empty(64, n, dtype=torch.bfloat16) for n in range(101, 40_000, 1010))
+    assert len({fused.plan(x, scale, target="H100").source for x in arrays}) == 1

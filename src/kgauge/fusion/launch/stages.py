@@ -42,7 +42,7 @@ def planned(
             if isinstance(step, CallStep):
                 yield step
                 continue
-            shape, reason = planner.choose(step, info, options.schedule, knobs)
+            shape, reason = planner.choose(step, info, options.schedule, knobs, options.one_size)
             shape = vector.for_one_size(shape) if options.one_size else shape
             getters = [recording.scalars[index] for index in step.scalars]
             values = PartValues(step.places, scalar_packer(step.graph.sources("scalar"), getters) if getters else None)

@@ -24,11 +24,18 @@ _LARGE_GRAPH = 400
 _CHEAP_GRAPH = 16
 
 
-def choose(step: KernelStep, device: DeviceInfo, schedule: str, knobs: Knobs) -> tuple[KernelShape, str]:
+def choose(
+    step: KernelStep, device: DeviceInfo, schedule: str, knobs: Knobs, one_size: bool
+) -> tuple[KernelShape, str]:
     """The kernel's shape, and the reason for it."""
     if not step.nesting.row:
         chosen = ("auto", Knobs()) if schedule == REDUCING else (schedule, knobs)
         shape, reason = _pointwise(step.graph, simplify(step.layout), device, *chosen)
+        # The text of `rows` depends on the rows' length, and a new size must not compile a pointwise function again.
+        # One-hot rows are nearly always a reduction's gradient, whose forward pass depends on it already.
+        may_follow_length = one_size or any(node.op == "checked_index" for node in step.graph.nodes)
+        if may_follow_length and (chosen[0], chosen[1].tile, shape.schedule) == ("auto", None, "vector"):
+            shape, reason = rows.with_wider_packs(step.graph, shape, device) or (shape, reason)
     elif schedule in SCHEDULES:
         raise ScheduleError(f'Cannot use schedule "{schedule}": it cannot reduce. Use schedule="auto".')
     else:
@@ -62,11 +69,9 @@ def _pointwise(
         return _checked("strided", layout, device, knobs._replace(tile=1)), reason
     for name, reason in _preferences(layout):
         try:
-            shape = shape_for(name)
+            return shape_for(name), reason
         except Ineligible:
             continue
-        wider = rows.with_wider_packs(graph, shape, device) if name == "vector" and knobs.tile is None else None
-        return wider or (shape, reason)
     raise _too_many_blocks(layout)
 
 
