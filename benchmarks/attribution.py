@@ -87,7 +87,7 @@ def beside_torch_profiler(name, step, steps=2):
         "torch.profiler": lambda: torch.profiler.profile(record_shapes=True, with_stack=True),
     }
     times_s = {tool: [] for tool in tools}
-    for _ in range(3):
+    for _ in range(7):  # a host's speed can halve from one second to the next
         for tool, start in tools.items():
             gc.collect()  # of the last tool's events
             with start():

@@ -5,7 +5,7 @@ import time
 
 import torch
 
-_RUN_S, _MOST_CALLS = 2e-3, 500
+_RUN_S, _MOST_CALLS, _HEAD_START_CYCLES = 2e-3, 500, 500_000
 
 
 def _graph_of(calls):
@@ -45,6 +45,24 @@ def host_clock_us(functions, rounds=15):
         for name, (count, short, long) in pairs.items():
             times[name].append((_seconds(long.replay) - _seconds(short.replay)) / count * 1e6)
     return {name: statistics.median(samples[1:]) for name, samples in times.items()}
+
+
+def cold_events_us(function, repeats):
+    """The median between torch's events, with L2 cleared.
+
+    That is `do_bench`'s way, but it reads the host's time when launching is slow. Here all is queued first.
+    """
+    filler = torch.empty(256 << 20, dtype=torch.uint8, device="cuda")
+    pairs = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(repeats)]
+    function()
+    torch.cuda._sleep(repeats * _HEAD_START_CYCLES)
+    for start, end in pairs:
+        filler.zero_()
+        start.record()
+        function()
+        end.record()
+    torch.cuda.synchronize()
+    return statistics.median(1e3 * start.elapsed_time(end) for start, end in pairs)
 
 
 def profiled_us(function, repeats=10):

@@ -14,6 +14,7 @@ import timeit
 from pathlib import Path
 
 import torch
+from judges import cold_events_us
 from targets import target
 
 import kgauge as kg
@@ -43,15 +44,14 @@ def hit_cost(device):
 
 
 def long_measurement(kernel, configs, grid, args):
-    """Each config's median with a cold cache, by Triton's own do_bench. Those near the best take turns five times."""
-    from triton.testing import do_bench
+    """Each config's median with a cold cache. Those near the best take turns five times."""
 
-    def median_us(config, rep):
-        return 1e3 * do_bench(lambda: kernel[grid](*args, **config.all_kwargs()), 2, rep, return_mode="median")
+    def median_us(config, repeats):
+        return cold_events_us(lambda: kernel[grid](*args, **config.all_kwargs()), repeats)
 
-    found = {config: median_us(config, 3) for config in configs}
+    found = {config: median_us(config, 9) for config in configs}
     near = [config for config in configs if found[config] < 1.3 * min(found.values())]
-    rounds = [[median_us(config, 10) for config in near] for _ in range(5)]
+    rounds = [[median_us(config, 25) for config in near] for _ in range(5)]
     return found | {config: statistics.median(us) for config, *us in zip(near, *rounds, strict=True)}
 
 

@@ -3,6 +3,7 @@
 import math
 
 import pytest
+import torch
 
 from kgauge.fusion.ir import overlap
 from kgauge.fusion.ir.graph import is_narrow
@@ -67,6 +68,12 @@ def verified(monkeypatch):
         return made
 
     monkeypatch.setattr(binding, "make_steps", checked)
+
+
+@pytest.fixture
+def fresh_dynamo():
+    torch._dynamo.reset()
+    torch.manual_seed(0)
 
 
 @pytest.fixture

@@ -16,11 +16,7 @@ from kgauge.fusion.backend import graphs, regions
 
 from processes import run_python
 
-
-@pytest.fixture(autouse=True)
-def fresh_dynamo():
-    torch._dynamo.reset()
-    torch.manual_seed(0)
+pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 
 
 def compiled(model, **options):

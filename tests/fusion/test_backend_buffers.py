@@ -14,10 +14,7 @@ from kgauge.fusion.backend import rewrites
 aten = torch.ops.aten
 
 
-@pytest.fixture(autouse=True)
-def fresh_dynamo():
-    torch._dynamo.reset()
-    torch.manual_seed(0)
+pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 
 
 class Matmuls(TorchDispatchMode):

@@ -12,9 +12,7 @@ from kgauge.fusion.backend import masks
 
 
 @pytest.fixture(autouse=True)
-def fresh_dynamo(caplog):
-    torch._dynamo.reset()
-    torch.manual_seed(0)
+def logged(caplog, fresh_dynamo):
     caplog.set_level(logging.INFO, "kgauge")
 
 

@@ -25,10 +25,7 @@ POOLS = pytest.mark.parametrize(
 EXACTLY = {"rtol": 0, "atol": 0, "equal_nan": True, "check_stride": True}
 
 
-@pytest.fixture(autouse=True)
-def fresh_dynamo():
-    torch._dynamo.reset()
-    torch.manual_seed(0)
+pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 
 
 def compiled(function):

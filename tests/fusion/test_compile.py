@@ -6,10 +6,7 @@ import kgauge as kg
 
 from processes import run_python
 
-
-@pytest.fixture(autouse=True)
-def fresh_dynamo():
-    torch._dynamo.reset()
+pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 
 
 def swiglu(a, b, scale=1.0):

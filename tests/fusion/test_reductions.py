@@ -179,6 +179,17 @@ def test_what_cannot_be_one_kernel_is_a_few_and_says_why(device, function, kerne
     assert len(plans) == kernels and cause in plans[0].reason and f"{__file__}:" in plans[0].reason
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_totals_that_were_stored_for_their_own_total_are_not_computed_again(device, dtype):
+    def function(x):
+        largest = x.amax(1, keepdim=True)
+        return x * largest - largest.sum(-1, keepdim=True)
+
+    x, fused = whole_numbers(device, 3, 40, 32, dtype=dtype), kg.fuse(function)
+    torch.testing.assert_close(fused(x), function(x), rtol=0, atol=0)
+    assert [plan.schedule for plan in fused.plan(x).kernels] == ["columns", "rows", "vector"]
+
+
 LAYERS = {
     "rms_norm": (lambda x, weight, bias: rms_norm(x, weight), 2),
     "torch's rms_norm": (lambda x, weight, bias: F.rms_norm(x, x.shape[-1:], weight, 1e-6), 2),

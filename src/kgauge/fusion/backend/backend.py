@@ -10,8 +10,7 @@ from kgauge.errors import InputError, check_choice
 from kgauge.fusion.backend.graphs import device_of, lazily, unless_gradients_lack_memory
 from kgauge.fusion.backend.masks import drop_plain_masks
 from kgauge.fusion.backend.mutations import write_in_place, written_inputs
-from kgauge.fusion.backend.pools import replace_max_pools
-from kgauge.fusion.backend.rewrites import rewrite
+from kgauge.fusion.backend.rewrites import rewrite, rewrite_joint
 from kgauge.fusion.backend.second_derivative import Rerunnable
 from kgauge.fusion.fuse import fuse
 
@@ -64,9 +63,7 @@ def torch_backend(
         trains |= kind == "forward"
         return rerunnable.watching(run, graph, device) if kind == "forward" else run
 
-    compiled = compat.through_aot_autograd(
-        module, example_inputs, _DECOMPOSED.split(), replace_max_pools, compile_graph
-    )
+    compiled = compat.through_aot_autograd(module, example_inputs, _DECOMPOSED.split(), rewrite_joint, compile_graph)
 
     transformed = compat.transforms_active()
 

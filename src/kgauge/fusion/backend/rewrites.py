@@ -4,9 +4,10 @@ import math
 from typing import Any
 
 import torch
+from torch.utils.checkpoint import CheckpointPolicy
 
 from kgauge.fusion.backend.nodes import added, base_of, is_static, value_of
-from kgauge.fusion.backend.pools import unroll_max_pools
+from kgauge.fusion.backend.pools import replace_max_pools, unroll_max_pools
 
 aten = torch.ops.aten
 _ELEMENTS = 8
@@ -17,6 +18,21 @@ def rewrite(graph: Any) -> None:
     _join_inverse_roots(graph)
     unroll_max_pools(graph)
     _align_matmuls(graph)
+
+
+def rewrite_joint(graph: Any) -> None:
+    _save_what_is_compared(graph)
+    replace_max_pools(graph)
+
+
+def _save_what_is_compared(graph: Any) -> None:
+    """The gradient of `amax` looks for the maximum among its terms, which it may miss if they are computed again."""
+    for node in graph.find_nodes(op="call_function", target=aten.eq.Tensor):
+        for term in map(base_of, node.all_input_nodes):
+            while term.target in (aten.abs.default, aten._to_copy.default):
+                term = base_of(term.args[0])
+            if term.op == "call_function" and value_of(term).is_floating_point():
+                term.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
 def _join_inverse_roots(graph: Any) -> None:

@@ -1,16 +1,17 @@
 """Turns a graph into the C++ for one element, and decides where narrow floats are rounded."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from kgauge.errors import FuseError
-from kgauge.fusion.ir.graph import APPROXIMATE, PACKING, CastRule, Graph, Line, Node, compute_dtype, is_narrow
+from kgauge.fusion.ir.graph import APPROXIMATE, EXACT, PACKING, CastRule, Graph, Line, Node, compute_dtype, is_narrow
 from kgauge.fusion.ir.operators import OPERATORS, Kind
 from kgauge.runtime import dtypes
 from kgauge.runtime.dtypes import DType
 
 _INTEGER_TYPES = {1: "char", 2: "short", 4: "int", 8: "long long"}
+_SCALING = ("multiply", "divide", "negative", "abs", "cast")  # they pass a relative error on, and do not magnify it
 _FORMATS = {dtypes.FLOAT16: "Half", dtypes.BFLOAT16: "Bfloat", dtypes.FLOAT8_E4M3: "E4m3", dtypes.FLOAT8_E5M2: "E5m2"}
 
 
@@ -74,6 +75,7 @@ def lower(graph: Graph, forms: InputForms, *, eager_rounding: bool) -> Lowered:
     values: dict[tuple[int, bool], int] = {}
     unrounded: dict[tuple[int, bool], int] = {}
     read = {arg for node in graph.nodes for arg in node.args}
+    hidden = _rounded_away(graph, wanted) if forms.always_fast else set()
     for index, node in enumerate(graph.nodes):
         for exact in sorted(wanted[index]):
             source = unrounded if node.op == "bitcast" else values  # it rounds its operand itself
@@ -82,7 +84,9 @@ def lower(graph: Graph, forms: InputForms, *, eager_rounding: bool) -> Lowered:
                 operands[1] = stated(
                     node.args[1], f"kg::shared_divisor(v{operands[1]})", operands[1], kind="kg::SharedDivisor"
                 )
-                expression = f"kg::divide(v{operands[0]}, v{operands[1]})"
+                expression = f"kg::{'fast_' * (index in hidden)}divide(v{operands[0]}, v{operands[1]})"
+            elif index in hidden and (op := OPERATORS.get(node.op)) and (rough := op.fast or op.before_rounding):
+                expression = rough.format(*(f"v{k}" for k in operands))
             else:
                 expression = forms.totals.get(index) or _expression(
                     graph, node, [f"v{k}" for k in operands], exact, forms
@@ -95,16 +99,38 @@ def lower(graph: Graph, forms: InputForms, *, eager_rounding: bool) -> Lowered:
     return Lowered(statements, results, [_format(graph.nodes[index]) for index in graph.outputs])
 
 
+def _rounded_away(graph: Graph, wanted: Sequence[Collection[bool]]) -> set[int]:
+    """The nodes whose approximation would not show: they are at most scaled before they are rounded to 16 bits.
+
+    Nothing can cancel on the way, and nothing that jumps comes after.
+    """
+    found, needed_whole, before_a_jump = set[int](), set[int](), set[int]()
+    read = {arg for node in graph.nodes for arg in node.args}
+    needed_whole.update(index for index in graph.outputs if graph.nodes[index].dtype.bits != 16)
+    for index, node in reversed(list(enumerate(graph.nodes))):
+        steps = node.op == "bitcast" or (node.op in OPERATORS and OPERATORS[node.op].kind is Kind.STEP)
+        if steps or index in before_a_jump or node.dtype.kind != "f" or node.dtype.bits == 8:
+            before_a_jump.update(node.args)
+        rounded = node.dtype.bits == 16 and (index not in read or all(_rounds(node, exact) for exact in wanted[index]))
+        may_differ = c_type(node.dtype) == "float" and node.dtype.bits != 8 and node.value != EXACT
+        if may_differ and (rounded or index not in needed_whole):
+            found.add(index)
+        if index not in found or node.op not in _SCALING:
+            needed_whole.update(node.args)
+    return found - before_a_jump
+
+
 def _needs_exact_operands(node: Node) -> bool:
     if node.op not in OPERATORS:
         return node.op != "bitcast" or node.value != PACKING
-    return OPERATORS[node.op].kind in (Kind.STEP, Kind.TEST) or node.dtype.bits == 8
+    return OPERATORS[node.op].kind in (Kind.STEP, Kind.TEST) or node.dtype.bits == 8 or node.value == EXACT
 
 
 def _rounds(node: Node, exact: bool) -> bool:
     if not is_narrow(node.dtype) or node.op in ("input", "bitcast", "constant"):
         return False
-    return node.op == "cast" or ((exact or node.dtype.bits == 8) and OPERATORS[node.op].kind is not Kind.SELECT)
+    exact = exact or node.dtype.bits == 8 or node.value == EXACT
+    return node.op == "cast" or (exact and OPERATORS[node.op].kind is not Kind.SELECT)
 
 
 def _format(node: Node) -> str:

@@ -4,12 +4,13 @@ import collections
 import contextlib
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from kgauge.errors import FuseError
 from kgauge.fusion.ir.affine import Affine, Remap, Split, relaid, squeezed, within
-from kgauge.fusion.ir.graph import GraphBuilder, Node, constant_value
+from kgauge.fusion.ir.graph import EXACT, GraphBuilder, Node, constant_value
+from kgauge.fusion.ir.operators import OPERATORS
 from kgauge.fusion.ir.tensors import ELEMENTWISE, IndexRule, Ref, TensorGraph, TensorNode
 from kgauge.fusion.ir.views import Shape
 from kgauge.fusion.schedule import matching
@@ -97,8 +98,8 @@ def _is_picked_often(job: _Job, gather: Sequence[_Wanted]) -> bool:
 class Lowering:
     """Pieces of the same extents share a builder, and so their common subexpressions."""
 
-    def __init__(self, graph: TensorGraph, regions: int) -> None:
-        self._graph, self._max_pieces = graph, 16 + 2 * regions
+    def __init__(self, graph: TensorGraph, regions: int, compared: Collection[int]) -> None:
+        self._graph, self._max_pieces, self._compared = graph, 16 + 2 * regions, compared
         self.stored: set[int] = set()
         self.completing: dict[int, TensorNode] = {}  # for a reduction that is split: the one over its shares
         self._builders: dict[Shape, GraphBuilder] = collections.defaultdict(GraphBuilder)
@@ -205,7 +206,7 @@ class Lowering:
         nodes, count = self._graph.nodes, math.prod(self._graph.nodes[index].shape)
         for reader, operands in ((at, operands) for (at, _), operands in reversed(stack) if operands):
             if not is_broadcast and nodes[reader].op in _REDUCING:
-                return operands[0][0]  # totals of totals, such as a mean loss
+                return self._before_widening(operands[0][0])  # totals of totals, such as a mean loss
             if is_broadcast:
                 if (
                     reader == computing
@@ -215,6 +216,12 @@ class Lowering:
                     break
                 index = reader
         return index
+
+    def _before_widening(self, index: int) -> int:
+        """A 16-bit array is summed as float32. Its other readers can use it only if it is stored as it was."""
+        node = self._graph.nodes[index]
+        widens = node.op == "cast" and self._graph.dtype(node.args[0]).itemsize < node.dtype.itemsize
+        return node.args[0].node if widens else index
 
     def _operands(self, node: TensorNode, box: Shape, place: Affine) -> list[_Wanted]:
         if node.op != "assemble":
@@ -253,7 +260,8 @@ class Lowering:
         if node.op == "bitcast" and isinstance(load := builder.nodes[args[0]].value, Load):  # which keeps a NaN's bits
             return builder.add(Node("input", node.dtype, value=load._replace(dtype=node.dtype)))
         assert node.op in ELEMENTWISE or node.op in ("scalar", "constant"), node.op
-        return builder.add(Node(node.op, node.dtype, args, node.value), line)
+        value = EXACT if index in self._compared and node.op in OPERATORS else node.value
+        return builder.add(Node(node.op, node.dtype, args, value), line)
 
     def _gathered(self, node: TensorNode, operands: Sequence[_Wanted]) -> Load:
         for k, (index, _) in enumerate(operands):

@@ -17,6 +17,7 @@ from kgauge.fusion.ir.layout import PACK_BYTES, Layout, Operand, Outside
 from kgauge.fusion.ir.tensors import LibraryCall, Ref, TensorGraph, TensorNode, span
 from kgauge.fusion.ir.views import Shape
 from kgauge.fusion.schedule import matching
+from kgauge.fusion.schedule.compared import compared_values, depends_on_order
 from kgauge.fusion.schedule.matching import Reduced
 from kgauge.fusion.schedule.merging import merged, widened
 from kgauge.fusion.schedule.nesting import Nest, nesting_of
@@ -79,17 +80,26 @@ def make_steps(
 
     A target among the arguments is written last. If `detoured`, each is complete in a temporary before that.
     """
-    planner = _Planner(graph, targets, addresses, slots)
-    planner.split_long_reductions(device)
-    return planner.plan(detoured)
+    summed_once = set[int]()
+    while True:
+        planner = _Planner(graph, targets, addresses, slots, summed_once)
+        planner.split_long_reductions(device)
+        steps = planner.plan(detoured)
+        if not (again := planner.compared_sums_that_repeat() - summed_once):
+            return steps
+        summed_once |= again
 
 
 class _Planner:
-    def __init__(self, graph: TensorGraph, targets: Sequence[Target], addresses: Sequence[int], slots: int) -> None:
+    def __init__(
+        self, graph: TensorGraph, targets: Sequence[Target], addresses: Sequence[int], slots: int, summed_once: set[int]
+    ) -> None:
         self._graph, self._targets, self._addresses, self._first_temporary = graph, targets, addresses, slots
         self._needed = graph.needed_by([target.value for target in targets])
         regions = sum(len(graph.nodes[index].args) for index in self._needed if graph.nodes[index].op == "assemble")
-        self._lowering = Lowering(graph, regions)
+        self._compared, self._summed_once = compared_values(graph, [target.value for target in targets]), summed_once
+        self._lowering = Lowering(graph, regions, self._compared)
+        self._times_reduced: collections.Counter[int] = collections.Counter()
         self._totals: set[int] = set()
         self._homes: dict[int, tuple[int, int]] = {}  # a stored node's slot, and where in it the node's place 0 is
         self._temporaries: dict[int, tuple[DType, int]] = {}
@@ -105,7 +115,7 @@ class _Planner:
             for node in reductions.values()
             if matching.is_along_rows(node)
         }
-        self._totals = graph.totals(self._needed) if reductions else set()
+        self._totals = graph.totals(self._needed) - self._summed_once if reductions else set()
         for index, node in reductions.items():
             if parts := matching.shares(node, rows, device):
                 count = math.prod(node.shape)
@@ -113,6 +123,12 @@ class _Planner:
                 terms = Ref(graph.add(shares, graph.lines[index]).node, (*node.shape, parts), (*node.strides, count))
                 self._lowering.completing[index] = node._replace(args=(terms,))
                 self._store(terms.node)
+            if index in self._summed_once:
+                self._store(index)
+
+    def compared_sums_that_repeat(self) -> set[int]:
+        repeated = (index for index, times in self._times_reduced.items() if times > 1 and index in self._compared)
+        return {index for index in repeated if depends_on_order(self._graph.nodes[index])}
 
     def plan(self, detoured: bool) -> Steps:
         last: list[Piece] = []
@@ -319,6 +335,7 @@ class _Planner:
             return None if slot == NO_SLOT else self._address(slot) + origin
 
         box, builder, writes, is_part = piece = widened(piece, address_of, self._address)
+        self._times_reduced.update(x.node for x in piece.reductions())
         loads = sorted(piece.loads(), key=lambda load: self._slot(load.node)[0])
         graph, scalars = builder.extract([write.value for write in writes], loads)
         nesting = nesting_of(piece)

@@ -71,6 +71,7 @@ KG_INLINE float divide(float x, SharedDivisor by) {
   const float scaled = x * by.scale, quotient = scaled * by.reciprocal, excess = fmaf(by.scaled, quotient, -scaled);
   return fabsf(excess) <= 3.40282347e38f ? fmaf(-excess, by.reciprocal, quotient) : quotient;
 }
+KG_INLINE float fast_divide(float x, SharedDivisor by) { return x * by.scale * by.reciprocal; }
 template <class T> KG_INLINE T power(T x, T exponent) { return exponent == 2 ? x * x : pow(x, exponent); }
 // torch's shortcuts for an exponent that is a Python number. The roots differ from pow at −0 and −infinity.
 template <class T> KG_INLINE T scalar_power(T x, T exponent) {
