@@ -61,8 +61,7 @@ def row(op):
     types = ", ".join(name for name, code in (("float", op.cuda), ("integer", op.integer)) if code)
     error = f"{op.ulps:g} ulp" + (f" + {op.floor:g}" if op.floor else "") if op.cuda else ""
     error += " of the largest operand" * op.cancels
-    marks = {"fast": op.fast, "fast beside a reduction": op.before_rounding, "jumps": op.kind in (Kind.STEP, Kind.TEST)}
-    notes = [note for note, applies in marks.items() if applies]
+    notes = [note for note, applies in (("fast", op.fast), ("jumps", op.kind in (Kind.STEP, Kind.TEST))) if applies]
     return f"| `{op.name}` | {op.arity} | {types} | {error} | {', '.join(notes)} |\n"
 
 

@@ -76,18 +76,18 @@ def test_every_16_bit_value_is_within_one_ulp(device, dtype):
 
 
 def test_the_reference_covers_every_approximation():
-    assert {op.name for op in OPERATORS.values() if op.fast or op.before_rounding} <= {*REFERENCES, "normal_cdf"}
+    assert {op.name for op in OPERATORS.values() if op.fast} <= {*REFERENCES, "normal_cdf"}
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_approximations_beside_a_reduction_are_within_one_ulp(device, dtype):
-    names = [op.name for op in OPERATORS.values() if (op.fast or op.before_rounding) and op.name in REFERENCES]
+    names = [op.name for op in OPERATORS.values() if op.fast and op.name in REFERENCES]
     references = {name: REFERENCES[name] for name in names} | {"divide": (lambda x: x / 50, lambda x: x / 50)}
     values = np.arange(2**16, dtype=np.uint16).view(dtype_of(dtype)).reshape(-1, 256)
     x = to_library(values, "torch", device)
     fused = kg.fuse(lambda x: (x.sum(-1), *(call(x.float()).to(x.dtype) for call, _ in references.values())))
     source = fused.plan(x).source
-    assert all(f"= kg::{name}(" in source for name in ("approx_tanh", "fast_divide", "fast_sigmoid"))
+    assert all(f"= kg::{name}(" in source for name in ("fast_divide", "fast_sigmoid"))
     with np.errstate(all="ignore"):
         for (name, (_, reference)), got in zip(references.items(), fused(x)[1:], strict=True):
             assert not len(mismatches(to_numpy(got).ravel(), reference(values.astype(np.float64)).ravel(), ulps=1)), (
@@ -110,19 +110,19 @@ SHOWS_AN_ERROR = {
 @pytest.mark.parametrize("use", SHOWS_AN_ERROR)
 def test_float32_is_not_approximated_where_it_could_show(use):
     def function(x):
-        return SHOWS_AN_ERROR[use](x.tanh() * x.sigmoid() / x.sum(-1, keepdim=True))
+        return SHOWS_AN_ERROR[use](x.sigmoid() / x.sum(-1, keepdim=True))
 
     source = kg.fuse(function).plan(torch.empty(4, 256), target="H100").source
-    assert all(f"= {name}(" in source for name in ("tanh", "kg::sigmoid", "kg::divide"))
+    assert all(f"= {name}(" in source for name in ("kg::sigmoid", "kg::divide"))
 
 
 def test_nothing_is_approximated_with_eager_rounding():
     def function(x):
-        return x.tanh() / x.sum(-1, keepdim=True)
+        return (x.sigmoid().float() / x.sigmoid().sum(-1, keepdim=True)).bfloat16()
 
     x = torch.empty(4, 256, dtype=torch.bfloat16)
     once, eager = (kg.fuse(function, rounding=rounding).plan(x, target="H100").source for rounding in ("once", "eager"))
-    for call in ("= kg::approx_tanh(", "= kg::fast_divide("):
+    for call in ("= kg::fast_sigmoid(", "= kg::fast_divide("):
         assert call in once and call not in eager
 
 

@@ -1,11 +1,22 @@
 """Turns a graph into the C++ for one element, and decides where narrow floats are rounded."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from kgauge.errors import FuseError
-from kgauge.fusion.ir.graph import APPROXIMATE, EXACT, PACKING, CastRule, Graph, Line, Node, compute_dtype, is_narrow
+from kgauge.fusion.ir.graph import (
+    APPROXIMATE,
+    PACKING,
+    ROUNDED,
+    ROUNDED_APPROXIMATE,
+    CastRule,
+    Graph,
+    Line,
+    Node,
+    compute_dtype,
+    is_narrow,
+)
 from kgauge.fusion.ir.operators import OPERATORS, Kind
 from kgauge.runtime import dtypes
 from kgauge.runtime.dtypes import DType
@@ -62,6 +73,10 @@ def lower(graph: Graph, forms: InputForms, *, eager_rounding: bool) -> Lowered:
             lines[arg] = graph.lines[arg] or lines[index]  # the wait for a load belongs to the line that first uses it
             wanted[arg] |= {exact or _needs_exact_operands(graph.nodes[index]) for exact in wanted[index]}
 
+    fast = set() if eager_rounding else {k for k, node in enumerate(graph.nodes) if node.value == ROUNDED_APPROXIMATE}
+    if forms.always_fast:
+        fast |= _rounded_away(graph) | {k for k, node in enumerate(graph.nodes) if node.value == APPROXIMATE}
+
     statements: list[Statement] = []
     numbers: dict[tuple[str, str], int] = {}
 
@@ -75,7 +90,6 @@ def lower(graph: Graph, forms: InputForms, *, eager_rounding: bool) -> Lowered:
     values: dict[tuple[int, bool], int] = {}
     unrounded: dict[tuple[int, bool], int] = {}
     read = {arg for node in graph.nodes for arg in node.args}
-    hidden = _rounded_away(graph, wanted) if forms.always_fast else set()
     for index, node in enumerate(graph.nodes):
         for exact in sorted(wanted[index]):
             source = unrounded if node.op == "bitcast" else values  # it rounds its operand itself
@@ -84,12 +98,11 @@ def lower(graph: Graph, forms: InputForms, *, eager_rounding: bool) -> Lowered:
                 operands[1] = stated(
                     node.args[1], f"kg::shared_divisor(v{operands[1]})", operands[1], kind="kg::SharedDivisor"
                 )
-                expression = f"kg::{'fast_' * (index in hidden)}divide(v{operands[0]}, v{operands[1]})"
-            elif index in hidden and (op := OPERATORS.get(node.op)) and (rough := op.fast or op.before_rounding):
-                expression = rough.format(*(f"v{k}" for k in operands))
+                expression = f"kg::{'fast_' * (index in fast)}divide(v{operands[0]}, v{operands[1]})"
             else:
+                is_fast = index in fast or (node.value == APPROXIMATE and not exact)
                 expression = forms.totals.get(index) or _expression(
-                    graph, node, [f"v{k}" for k in operands], exact, forms
+                    graph, node, [f"v{k}" for k in operands], is_fast, forms
                 )
             value = unrounded[index, exact] = stated(index, expression, *operands)
             if index in read and _rounds(node, exact):
@@ -99,38 +112,35 @@ def lower(graph: Graph, forms: InputForms, *, eager_rounding: bool) -> Lowered:
     return Lowered(statements, results, [_format(graph.nodes[index]) for index in graph.outputs])
 
 
-def _rounded_away(graph: Graph, wanted: Sequence[Collection[bool]]) -> set[int]:
-    """The nodes whose approximation would not show: they are at most scaled before they are rounded to 16 bits.
-
-    Nothing can cancel on the way, and nothing that jumps comes after.
-    """
-    found, needed_whole, before_a_jump = set[int](), set[int](), set[int]()
-    read = {arg for node in graph.nodes for arg in node.args}
-    needed_whole.update(index for index in graph.outputs if graph.nodes[index].dtype.bits != 16)
+def _rounded_away(graph: Graph) -> set[int]:
+    """The float32 nodes that are at most scaled and then rounded to 16 bits, with no jump after that."""
+    found, before_a_jump = set[int](), set[int]()
+    needed_whole = {index for index in graph.outputs if graph.nodes[index].dtype.bits != 16}
     for index, node in reversed(list(enumerate(graph.nodes))):
         steps = node.op == "bitcast" or (node.op in OPERATORS and OPERATORS[node.op].kind is Kind.STEP)
         if steps or index in before_a_jump or node.dtype.kind != "f" or node.dtype.bits == 8:
             before_a_jump.update(node.args)
-        rounded = node.dtype.bits == 16 and (index not in read or all(_rounds(node, exact) for exact in wanted[index]))
-        may_differ = c_type(node.dtype) == "float" and node.dtype.bits != 8 and node.value != EXACT
-        if may_differ and (rounded or index not in needed_whole):
+        if node.dtype == dtypes.FLOAT32 and index not in needed_whole and node.value != ROUNDED:
             found.add(index)
-        if index not in found or node.op not in _SCALING:
+        if not (node.op == "cast" and node.dtype.bits == 16) and not (index in found and node.op in _SCALING):
             needed_whole.update(node.args)
     return found - before_a_jump
+
+
+def _is_always_rounded(node: Node) -> bool:
+    return node.dtype.bits == 8 or node.value in (ROUNDED, ROUNDED_APPROXIMATE)
 
 
 def _needs_exact_operands(node: Node) -> bool:
     if node.op not in OPERATORS:
         return node.op != "bitcast" or node.value != PACKING
-    return OPERATORS[node.op].kind in (Kind.STEP, Kind.TEST) or node.dtype.bits == 8 or node.value == EXACT
+    return OPERATORS[node.op].kind in (Kind.STEP, Kind.TEST) or _is_always_rounded(node)
 
 
 def _rounds(node: Node, exact: bool) -> bool:
     if not is_narrow(node.dtype) or node.op in ("input", "bitcast", "constant"):
         return False
-    exact = exact or node.dtype.bits == 8 or node.value == EXACT
-    return node.op == "cast" or (exact and OPERATORS[node.op].kind is not Kind.SELECT)
+    return node.op == "cast" or ((exact or _is_always_rounded(node)) and OPERATORS[node.op].kind is not Kind.SELECT)
 
 
 def _format(node: Node) -> str:
@@ -142,7 +152,7 @@ def _format(node: Node) -> str:
     return f"kg::{_FORMATS[node.dtype]}<{str(saturates).lower()}>"
 
 
-def _expression(graph: Graph, node: Node, operands: list[str], exact: bool, forms: InputForms) -> str:
+def _expression(graph: Graph, node: Node, operands: list[str], fast: bool, forms: InputForms) -> str:
     if node.op == "input":
         value = f"{_format(node)}::get(packs[{node.value}], {0 if node.value in forms.uniform else 'lane'})"
         return value + " + lane" * (node.value in forms.counting)
@@ -158,7 +168,7 @@ def _expression(graph: Graph, node: Node, operands: list[str], exact: bool, form
         return f"kg::to_odd_float({operands[0]})" if direct else f"({c_type(node.dtype)}){operands[0]}"
     op = OPERATORS[node.op]
     template = op.cuda if operand_dtype.kind == "f" else op.integer
-    if node.value == APPROXIMATE and (forms.always_fast or not exact):
+    if fast and op.fast:
         template = op.fast
     if template is None:
         raise FuseError(f"Cannot fuse {op.name} on {operand_dtype}. Cast the operands first.")

@@ -11,8 +11,8 @@ Line = tuple[str, int]
 
 APPROXIMATE = "approximate"
 """The value of an operator that goes into a 16-bit result, for which its fast form is good enough."""
-EXACT = "exact"
-"""The value of an operator that every kernel must compute alike: without approximation, and rounded as eager would."""
+ROUNDED, ROUNDED_APPROXIMATE = "rounded", "rounded approximate"
+"""The values of operators that are rounded as eager would, for all their readers. Only the second has its fast form."""
 PACKING = "packing"
 """The value of a bitcast that only stands for a store, so that what it reads need not be rounded as eager would."""
 

@@ -23,7 +23,6 @@ class Op(NamedTuple):
     floor: float = 0  # an absolute error on top, in float32, where the formula cancels or has a steep tail
     cancels: bool = False  # the ulps are those of the largest operand, since the result can be far smaller
     fast: str | None = None  # an approximation that is good enough for a 16-bit result
-    before_rounding: str | None = None  # one that is good enough only if nothing cancels before that is rounded
 
 
 def _both(name: str, arity: int, code: str, kind: Kind) -> Op:
@@ -100,8 +99,7 @@ _ROWS = (
     # Trigonometry
     _libm("sin", 2), _libm("cos", 2), _libm("tan", 4), _libm("asin", 2), _libm("acos", 2), _libm("atan", 2),
     Op("atan2", 2, "atan2({0}, {1})", ulps=3),
-    _libm("sinh", 3), _libm("cosh", 2), _libm("asinh", 3), _libm("acosh", 4), _libm("atanh", 3),
-    Op("tanh", 1, "tanh({0})", ulps=2, before_rounding="kg::approx_tanh({0})"),
+    _libm("sinh", 3), _libm("cosh", 2), _libm("tanh", 2), _libm("asinh", 3), _libm("acosh", 4), _libm("atanh", 3),
     Op("sinc", 1, "kg::sinc({0})", ulps=4),
     # Special functions
     _libm("erf", 2), _libm("erfc", 5), _libm("erfinv", 5), _libm("erfcx", 4),

@@ -4,16 +4,17 @@ import collections
 import contextlib
 import functools
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from kgauge.errors import FuseError
 from kgauge.fusion.ir.affine import Affine, Remap, Split, relaid, squeezed, within
-from kgauge.fusion.ir.graph import EXACT, GraphBuilder, Node, constant_value
+from kgauge.fusion.ir.graph import GraphBuilder, Node, constant_value
 from kgauge.fusion.ir.operators import OPERATORS
 from kgauge.fusion.ir.tensors import ELEMENTWISE, IndexRule, Ref, TensorGraph, TensorNode
 from kgauge.fusion.ir.views import Shape
 from kgauge.fusion.schedule import matching
+from kgauge.fusion.schedule.agreement import Agreement
 from kgauge.fusion.schedule.matching import Match, Reduced
 from kgauge.runtime.dtypes import DType
 
@@ -98,8 +99,8 @@ def _is_picked_often(job: _Job, gather: Sequence[_Wanted]) -> bool:
 class Lowering:
     """Pieces of the same extents share a builder, and so their common subexpressions."""
 
-    def __init__(self, graph: TensorGraph, regions: int, compared: Collection[int]) -> None:
-        self._graph, self._max_pieces, self._compared = graph, 16 + 2 * regions, compared
+    def __init__(self, graph: TensorGraph, regions: int, agreement: Agreement) -> None:
+        self._graph, self._max_pieces, self._agreement = graph, 16 + 2 * regions, agreement
         self.stored: set[int] = set()
         self.completing: dict[int, TensorNode] = {}  # for a reduction that is split: the one over its shares
         self._builders: dict[Shape, GraphBuilder] = collections.defaultdict(GraphBuilder)
@@ -260,7 +261,7 @@ class Lowering:
         if node.op == "bitcast" and isinstance(load := builder.nodes[args[0]].value, Load):  # which keeps a NaN's bits
             return builder.add(Node("input", node.dtype, value=load._replace(dtype=node.dtype)))
         assert node.op in ELEMENTWISE or node.op in ("scalar", "constant"), node.op
-        value = EXACT if index in self._compared and node.op in OPERATORS else node.value
+        value = self._agreement.rule_of(index) if node.op in OPERATORS else node.value
         return builder.add(Node(node.op, node.dtype, args, value), line)
 
     def _gathered(self, node: TensorNode, operands: Sequence[_Wanted]) -> Load:

@@ -17,7 +17,7 @@ from kgauge.fusion.ir.layout import PACK_BYTES, Layout, Operand, Outside
 from kgauge.fusion.ir.tensors import LibraryCall, Ref, TensorGraph, TensorNode, span
 from kgauge.fusion.ir.views import Shape
 from kgauge.fusion.schedule import matching
-from kgauge.fusion.schedule.compared import compared_values, depends_on_order
+from kgauge.fusion.schedule.agreement import Agreement
 from kgauge.fusion.schedule.matching import Reduced
 from kgauge.fusion.schedule.merging import merged, widened
 from kgauge.fusion.schedule.nesting import Nest, nesting_of
@@ -97,8 +97,8 @@ class _Planner:
         self._graph, self._targets, self._addresses, self._first_temporary = graph, targets, addresses, slots
         self._needed = graph.needed_by([target.value for target in targets])
         regions = sum(len(graph.nodes[index].args) for index in self._needed if graph.nodes[index].op == "assemble")
-        self._compared, self._summed_once = compared_values(graph, [target.value for target in targets]), summed_once
-        self._lowering = Lowering(graph, regions, self._compared)
+        self._agreement, self._summed_once = Agreement(graph, [target.value for target in targets]), summed_once
+        self._lowering = Lowering(graph, regions, self._agreement)
         self._times_reduced: collections.Counter[int] = collections.Counter()
         self._totals: set[int] = set()
         self._homes: dict[int, tuple[int, int]] = {}  # a stored node's slot, and where in it the node's place 0 is
@@ -127,8 +127,7 @@ class _Planner:
                 self._store(index)
 
     def compared_sums_that_repeat(self) -> set[int]:
-        repeated = (index for index, times in self._times_reduced.items() if times > 1 and index in self._compared)
-        return {index for index in repeated if depends_on_order(self._graph.nodes[index])}
+        return {x for x, times in self._times_reduced.items() if times > 1 and self._agreement.is_summed_once(x)}
 
     def plan(self, detoured: bool) -> Steps:
         last: list[Piece] = []

@@ -139,7 +139,7 @@ KG_PTX void send_to_block(unsigned long long* shared, unsigned long long word, B
                ::"r"(address_in_block(shared, rank)), "l"(word), "r"(address_in_block(barrier, rank)) : "memory");
 }
 
-// Fast approximations. Subnormal inputs and results count as zero, but for tanh, which passes them on.
+// Fast approximations. Subnormal inputs and results count as zero.
 
 #define KG_APPROXIMATION(NAME, INSTRUCTION)                \
   KG_PTX float NAME(float x) {                             \
@@ -149,7 +149,6 @@ KG_PTX void send_to_block(unsigned long long* shared, unsigned long long word, B
   }
 KG_APPROXIMATION(approx_exp2, "ex2.approx.ftz.f32")
 KG_APPROXIMATION(approx_reciprocal, "rcp.approx.ftz.f32")
-KG_APPROXIMATION(approx_tanh, "tanh.approx.f32")
 #undef KG_APPROXIMATION
 
 // NaN if either is, unlike fmaxf and fminf.

@@ -46,7 +46,6 @@ template <class Word> inline void send_to_block(Word*, Word, Barrier*, unsigned)
 
 inline float flush_subnormal(float x) { return fabsf(x) < 0x1p-126f ? copysignf(0, x) : x; }
 inline float approx_exp2(float x) { return flush_subnormal(exp2f(x)); }
-inline float approx_tanh(float x) { return tanhf(x); }
 inline float approx_reciprocal(float x) { return flush_subnormal(1 / flush_subnormal(x)); }
 
 inline float nan_max(float a, float b) { return a != a || b != b ? a + b : a > b || (a == b && signbit(b)) ? a : b; }

@@ -1,4 +1,4 @@
-"""A maximum equals one of its terms, whichever kernels compute the two. The gradient of `amax` depends on that."""
+"""A total agrees with its terms, whichever kernels compute the two."""
 
 import pytest
 import torch
@@ -76,6 +76,55 @@ def test_a_value_that_is_stored_for_a_comparison_is_rounded_as_in_eager(device):
     x = next(samples(device, "unrounded", "rows"))[:101, :97].contiguous()
     fused, other = kg.fuse(function), (x * x * 1.3 + x).T.reshape(101, 97)
     assert len(fused.plan(x, other).kernels) == 2 and fused(x, other).all()
+
+
+@pytest.mark.parametrize("way", ["fuse", "backend"])
+def test_the_gradient_of_a_softmax_meets_the_logits_that_were_summed(device, way):
+    def function(x, zeros):
+        return (F.gelu(x) * 200 + zeros).float().logsumexp(-1).sum() + (F.gelu(x).float() * zeros).sum(
+            -1
+        ).square().sum()
+
+    function = kg.fuse(function) if way == "fuse" else torch.compile(function, backend=kg.torch_backend)
+    x = next(samples(device, "approximated", "rows")).abs() * 4
+    zeros = torch.zeros_like(x, requires_grad=True)
+    function(x, zeros).backward()
+    assert (zeros.grad.float().sum(-1) - 1).abs().max() < 1e-3
+
+
+def softmax_by_hand(x, axes):
+    terms = (x - x.amax(axes, keepdim=True).detach()).exp()
+    return terms / terms.sum(axes, keepdim=True)
+
+
+BOUNDED = {
+    "softmax by hand": softmax_by_hand,
+    "less its logsumexp": lambda x, axes: (x - x.logsumexp(axes, keepdim=True)).exp(),
+    "over the largest": lambda x, axes: x.abs() / x.abs().amax(axes, keepdim=True),
+    "above the smallest": lambda x, axes: (x - x.amin(axes, keepdim=True)).sqrt().tanh(),
+}
+
+
+@pytest.mark.parametrize("axes", MAXIMA)
+@pytest.mark.parametrize("use", BOUNDED)
+def test_what_lies_between_0_and_1_in_eager_stays_there(device, use, axes):
+    fused = kg.fuse(lambda x: BOUNDED[use](F.gelu(x) * 97.3 + x, MAXIMA[axes]))
+    for x in samples(device, "approximated", axes):
+        y = fused(x + 1)
+        assert y.min() >= 0 and y.max() <= 1
+
+
+@pytest.mark.parametrize("way", ["fuse", "backend"])
+def test_a_backward_pass_without_a_reduction_rounds_the_logits_as_the_forward_pass_did(device, way):
+    def function(x, zeros):
+        logits = x * 17.3 + x + zeros
+        return (logits - logits.amax(-1, keepdim=True).detach()).exp().sum(-1).log()
+
+    function = kg.fuse(function) if way == "fuse" else torch.compile(function, backend=kg.torch_backend)
+    x = next(samples(device, "unrounded", "rows")) * 4
+    zeros = torch.zeros_like(x, requires_grad=True)
+    function(x, zeros).sum().backward()
+    assert (zeros.grad.float().sum(-1) - 1).abs().max() < 0.02
 
 
 def test_a_maximum_that_is_only_computed_with_leaves_the_fast_operators():
