@@ -105,21 +105,6 @@ def group_norm_silu(x, weight, bias):
     return F.silu(F.group_norm(x, 32, weight, bias))
 
 
-OTHER_MODELS = {
-    "two norms around a residual (Gemma)": (
-        sandwich_norm,
-        lambda n: (random(n, 2304), random(n, 2304), random(2304), random(2304)),
-    ),
-    "modulated LayerNorm (DiT)": (
-        modulated_norm,
-        lambda n: (random(8, n // 4, 1152), random(8, 1152), random(8, 1152)),
-    ),
-    "gated norm in groups (Mamba-2)": (gated_norm, with_residual),
-    "capped, masked softmax": (capped_softmax, lambda n: (random(n // 256, 1024, 1024), random(1024, 1024))),
-    "GroupNorm + SiLU (U-Net)": (group_norm_silu, lambda n: (random(n // 512, 320, 64, 64), random(320), random(320))),
-}
-
-
 def post_norm(x, bias, residual, weight, shift):
     return layer_norm(x + bias + residual, weight, shift)
 
@@ -144,7 +129,18 @@ def response_norm(x, weight, bias):
     return weight * (x * (sizes / (sizes.mean(-1, keepdim=True) + 1e-6))) + bias + x
 
 
-HELD_OUT = {
+OTHER_MODELS = {
+    "two norms around a residual (Gemma)": (
+        sandwich_norm,
+        lambda n: (random(n, 2304), random(n, 2304), random(2304), random(2304)),
+    ),
+    "modulated LayerNorm (DiT)": (
+        modulated_norm,
+        lambda n: (random(8, n // 4, 1152), random(8, 1152), random(8, 1152)),
+    ),
+    "gated norm in groups (Mamba-2)": (gated_norm, with_residual),
+    "capped, masked softmax": (capped_softmax, lambda n: (random(n // 256, 1024, 1024), random(1024, 1024))),
+    "GroupNorm + SiLU (U-Net)": (group_norm_silu, lambda n: (random(n // 512, 320, 64, 64), random(320), random(320))),
     "bias + residual + LayerNorm (BERT)": (
         post_norm,
         lambda n: (random(4 * n, 1024), random(1024), random(4 * n, 1024), random(1024), random(1024)),
@@ -161,6 +157,55 @@ HELD_OUT = {
     "global response norm (ConvNeXt V2)": (
         response_norm,
         lambda n: (random(n // 128, 28, 28, 768), random(768), random(768)),
+    ),
+}
+
+
+def channel_norm(x, weight, bias):
+    centred = x - x.mean(1, keepdim=True)
+    spread = (centred.pow(2).mean(1, keepdim=True) + 1e-6).sqrt()
+    return weight[:, None, None] * (centred / spread) + bias[:, None, None]
+
+
+def mean_embedding(hidden, mask):
+    weights = mask[..., None].to(hidden.dtype)
+    return F.normalize((hidden * weights).sum(1) / weights.sum(1).clamp(min=1e-9), dim=-1)
+
+
+def distillation_loss(student, teacher):
+    ours, theirs = ((logits.float() / 2).log_softmax(-1) for logits in (student, teacher))
+    return F.kl_div(ours, theirs, reduction="none", log_target=True).sum(-1)
+
+
+def softmax_with_sink(scores, sinks):
+    scores, sinks = scores.float() * 0.125, sinks.float()[:, None, None]
+    top = torch.maximum(scores.amax(-1, keepdim=True), sinks)
+    terms = (scores - top).exp()
+    return (terms / (terms.sum(-1, keepdim=True) + (sinks - top).exp())).bfloat16()
+
+
+def mixed_experts(outputs, logits, residual):
+    shares = logits.float().softmax(-1).to(outputs.dtype)
+    return residual + (outputs * shares[..., None]).sum(1)
+
+
+HELD_OUT = {
+    "LayerNorm over channels (SAM)": (
+        channel_norm,
+        lambda n: (random(n // 256, 256, 64, 64), random(256), random(256)),
+    ),
+    "masked mean, normalised (sentence embeddings)": (
+        mean_embedding,
+        lambda n: (random(n // 32, 512, 768), random(n // 32, 512) > -1),
+    ),
+    "KL divergence of two logits (distillation)": (
+        distillation_loss,
+        lambda n: (random(n // 4, 32_000), random(n // 4, 32_000)),
+    ),
+    "softmax with a sink (gpt-oss)": (softmax_with_sink, lambda n: (random(n // 128, 1024, 512), random(n // 128))),
+    "weighted sum of eight experts (MoE)": (
+        mixed_experts,
+        lambda n: (random(n, 8, 2048), random(n, 8), random(n, 2048)),
     ),
 }
 """The scheduler's heuristics were not tuned on these."""

@@ -81,9 +81,8 @@ def test_a_value_that_is_stored_for_a_comparison_is_rounded_as_in_eager(device):
 @pytest.mark.parametrize("way", ["fuse", "backend"])
 def test_the_gradient_of_a_softmax_meets_the_logits_that_were_summed(device, way):
     def function(x, zeros):
-        return (F.gelu(x) * 200 + zeros).float().logsumexp(-1).sum() + (F.gelu(x).float() * zeros).sum(
-            -1
-        ).square().sum()
+        nothing = (F.gelu(x).float() * zeros).sum(-1).square()  # so that the backward kernel reduces too
+        return ((F.gelu(x) * 200 + zeros).float().logsumexp(-1) + nothing).sum()
 
     function = kg.fuse(function) if way == "fuse" else torch.compile(function, backend=kg.torch_backend)
     x = next(samples(device, "approximated", "rows")).abs() * 4

@@ -28,10 +28,10 @@ class Agreement:
 
     def rule_of(self, index: int) -> Hashable:
         """The value of an operator's scalar node."""
-        node = self._nodes[index]
+        value: Hashable = self._nodes[index].value
         if index not in self._exact and index not in self._terms:
-            return node.value
-        return ROUNDED_APPROXIMATE if node.value == APPROXIMATE and index not in self._exact else ROUNDED
+            return value
+        return ROUNDED_APPROXIMATE if value == APPROXIMATE and index not in self._exact else ROUNDED
 
     def is_summed_once(self, index: int) -> bool:
         """Whether it would show if two kernels added up this reduction in different orders."""
