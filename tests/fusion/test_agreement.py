@@ -1,5 +1,7 @@
 """A total agrees with its terms, whichever kernels compute the two."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -113,11 +115,29 @@ def test_what_lies_between_0_and_1_in_eager_stays_there(device, use, axes):
         assert y.min() >= 0 and y.max() <= 1
 
 
+def test_a_picked_element_is_the_one_that_was_reduced(device):
+    @kg.fuse
+    def function(x, places):
+        logits = F.gelu(x) * 97.3 + x
+        return logits.gather(-1, places) - logits.amax(-1, keepdim=True)
+
+    x = next(samples(device, "approximated", "rows")) + 1
+    assert not function(x, x.argmax(-1, keepdim=True)).any()
+
+
+SHIFTS = {
+    "less": lambda x, m: (x - m).exp(),
+    "from": lambda x, m: (-(m - x)).exp(),
+    "plus": lambda x, m: math.e ** (-m + x),
+}
+
+
 @pytest.mark.parametrize("way", ["fuse", "backend"])
-def test_a_backward_pass_without_a_reduction_rounds_the_logits_as_the_forward_pass_did(device, way):
+@pytest.mark.parametrize("shift", SHIFTS)
+def test_a_backward_pass_without_a_reduction_rounds_the_logits_as_the_forward_pass_did(device, shift, way):
     def function(x, zeros):
         logits = x * 17.3 + x + zeros
-        return (logits - logits.amax(-1, keepdim=True).detach()).exp().sum(-1).log()
+        return SHIFTS[shift](logits, logits.amax(-1, keepdim=True).detach()).sum(-1).log()
 
     function = kg.fuse(function) if way == "fuse" else torch.compile(function, backend=kg.torch_backend)
     x = next(samples(device, "unrounded", "rows")) * 4

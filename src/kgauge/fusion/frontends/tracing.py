@@ -249,7 +249,9 @@ class Tracer(abc.ABC):
             if depth and not is_indexed(source):
                 return start
             if shrinks and depth < MAX_PICKED_DEPTH and any(map(is_indexed, args := self.operands_of(source))):
-                return elements.node(node.op, node.dtype, *(picked(arg, depth + 1) for arg in args), value=node.value)
+                made = elements.node(node.op, node.dtype, *(picked(arg, depth + 1) for arg in args), value=node.value)
+                self.graph.originals[made.node] = self.graph.originals.get(source.node, source.node)
+                return made
             rules = tuple(IndexRule(source.shape[axis], source.strides[axis], outside) for axis, _ in indexes)
             return elements.node("gather", node.dtype, start, *(self.read(i) for _, i in indexes), value=rules)
 

@@ -87,6 +87,7 @@ class TensorGraph:
     def __init__(self) -> None:
         self.nodes: list[TensorNode] = []
         self.lines: list[Line | None] = []
+        self.originals: dict[int, int] = {}  # for a node that computes some elements of another again: that one
         self._index: dict[TensorNode, int] = {}
 
     def add(self, node: TensorNode, line: Line | None = None) -> Ref:
@@ -122,6 +123,7 @@ class TensorGraph:
         """A copy with other nodes in these places."""
         graph = TensorGraph()
         graph.nodes, graph.lines = [nodes.get(index, node) for index, node in enumerate(self.nodes)], list(self.lines)
+        graph.originals = self.originals
         return graph
 
     def arguments_read(self, roots: Sequence[Ref]) -> set[Any]:

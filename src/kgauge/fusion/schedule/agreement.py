@@ -11,24 +11,25 @@ from kgauge.fusion.ir.operators import OPERATORS, Kind
 from kgauge.fusion.ir.tensors import Ref, TensorGraph, TensorNode
 
 _EXTREMES = ("maximum", "minimum")
-_EXPONENTIALS = ("exp", "exp2", "softmax_exp")
+_EXPONENTIALS = ("exp", "exp2", "softmax_exp", "power")
 _MOVES = ("copy", "cast", "narrow", "assemble", "gather")
 
 
 class Agreement:
     def __init__(self, graph: TensorGraph, results: Sequence[Ref]) -> None:
-        self._nodes, self._needed = graph.nodes, graph.needed_by(results)
+        self._nodes, self._originals, self._needed = graph.nodes, graph.originals, graph.needed_by(results)
         self._numbers = set[int]()  # what is computed from Python's numbers alone
         for index, node in self._each():
             if node.op in ("constant", "scalar") or (node.args and all(x.node in self._numbers for x in node.args)):
                 self._numbers.add(index)
-        self._terms = self._behind(index for index, node in self._each() if node.op == "reduce")
+        self._terms = self._whole(self._behind(index for index, node in self._each() if node.op == "reduce"))
         self._compared = self._behind([*self._comparisons(), *self._returned_extremes(results)])
-        self._exact = self._compared | self._behind(self._shifted_exponents())
+        self._exact = self._whole(self._compared | self._behind(self._shifted_exponents()))
 
     def rule_of(self, index: int) -> Hashable:
         """The value of an operator's scalar node."""
         value: Hashable = self._nodes[index].value
+        index = self._originals.get(index, index)
         if index not in self._exact and index not in self._terms:
             return value
         return ROUNDED_APPROXIMATE if value == APPROXIMATE and index not in self._exact else ROUNDED
@@ -39,6 +40,9 @@ class Agreement:
 
     def _each(self) -> Iterator[tuple[int, TensorNode]]:
         return ((index, self._nodes[index]) for index in self._needed)
+
+    def _whole(self, indexes: set[int]) -> set[int]:
+        return {self._originals.get(index, index) for index in indexes}
 
     def _behind(self, readers: Iterable[int]) -> set[int]:
         """The floats that these are computed from."""
@@ -66,10 +70,10 @@ class Agreement:
                 returned.update(arg.node for arg in node.args)
 
     def _shifted_exponents(self) -> Iterator[int]:
-        """The differences in exp(x − m), where many x share m. A backward pass is given m, and computes x again."""
+        """The shifts in exp(x − m), where many x share m. A backward pass is given m, and computes x again."""
         for index in self._behind(index for index, node in self._each() if node.op in _EXPONENTIALS):
             node = self._nodes[index]
-            if node.op == "subtract" and self._is_float_array(node.args[1]) and _is_broadcast(node.args[1]):
+            if node.op in ("add", "subtract") and any(self._is_float_array(x) and _is_broadcast(x) for x in node.args):
                 yield index
 
 
