@@ -135,6 +135,7 @@ def _work(job, room, ready, turn, found):
             {name: f"{folder}/{name}" for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "KGAUGE_CACHE_DIR")}
         )
         phases = job[0](*job[1:])
+        ready.wait(PATIENCE_S)  # the others' imports would slow a first step
         with room:
             try:
                 next(phases)
