@@ -65,7 +65,7 @@ OTHERS = {
         256,
     ),
     "OLMo 2": lambda: language(hf.Olmo2Config(**_SMALL), 16, 256),
-    "Swin": lambda: vision(hf.SwinConfig(depths=[2, 2], num_heads=[3, 6]), 32),
+    "Swin": lambda: vision(hf.SwinConfig(depths=[2, 2], num_heads=[3, 6], num_labels=1000), 32),
     "ConvNeXt": lambda: (FromTimm("convnext_atto", depths=(1, 1, 1, 1)), images(64, 128)),
     "MobileNetV3": lambda: channels_last(FromTimm("mobilenetv3_small_050"), images(64, 128)),
     "MLP-Mixer": lambda: (FromTimm("mixer_s32_224"), images(64, 224)),
