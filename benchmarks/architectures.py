@@ -28,6 +28,7 @@ class FromTimm(torch.nn.Module):
 
         super().__init__()
         self.net = timm.create_model(name, num_classes=10, **options)
+        self.net.get_classifier().reset_parameters()  # some start at zero, which would hide every error
 
     def forward(self, pixel_values, labels=None):
         logits = self.net(pixel_values)
@@ -66,7 +67,7 @@ OTHERS = {
     ),
     "OLMo 2": lambda: language(hf.Olmo2Config(**_SMALL), 16, 256),
     "Swin": lambda: vision(hf.SwinConfig(depths=[2, 2], num_heads=[3, 6], num_labels=1000), 32),
-    "ConvNeXt": lambda: (FromTimm("convnext_atto", depths=(1, 1, 1, 1)), images(64, 128)),
+    "ConvNeXt": lambda: (FromTimm("convnext_atto", depths=(1, 1, 1, 1), ls_init_value=1.0), images(64, 128)),
     "MobileNetV3": lambda: channels_last(FromTimm("mobilenetv3_small_050"), images(64, 128)),
     "MLP-Mixer": lambda: (FromTimm("mixer_s32_224"), images(64, 224)),
 }
