@@ -82,7 +82,9 @@ def test_the_reference_covers_every_approximation():
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_approximations_beside_a_reduction_are_within_one_ulp(device, dtype):
     names = [op.name for op in OPERATORS.values() if op.fast and op.name in REFERENCES]
-    references = {name: REFERENCES[name] for name in names} | {"divide": (lambda x: x / 50, lambda x: x / 50)}
+    references = {name: REFERENCES[name] for name in names} | {
+        "divide": (lambda x: x / torch.full_like(x[:, :1], 50), lambda x: x / 50)
+    }
     values = np.arange(2**16, dtype=np.uint16).view(dtype_of(dtype)).reshape(-1, 256)
     x = to_library(values, "torch", device)
     fused = kg.fuse(lambda x: (x.sum(-1), *(call(x.float()).to(x.dtype) for call, _ in references.values())))

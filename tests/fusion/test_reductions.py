@@ -308,6 +308,24 @@ def test_a_team_fits_a_row_that_is_no_power_of_two(device, length):
     torch.testing.assert_close(fused(x), centred(x, -1), rtol=0, atol=0)
 
 
+def test_a_thread_takes_two_packs_of_a_short_row_of_one_input(device):
+    x = whole_numbers(device, 70_000, 32, dtype=torch.bfloat16)
+    one, two = kg.fuse(lambda x: centred(x, -1)), kg.fuse(lambda x, y: centred(x + y, -1))
+    torch.testing.assert_close(one(x), centred(x, -1), rtol=0, atol=0)
+    plans = one.plan(x, target="H100"), two.plan(x, x.flip(0), target="H100")
+    assert [plan._shape.constants["PACKS"] for plan in plans] == [2, 1]
+
+
+def test_a_norm_of_a_transposed_input_writes_whole_packs(device):
+    def patches(image, first):
+        tokens = torch.cat((first.expand(3, 1, -1), image.flatten(2).mT), 1)
+        return tokens, *centred(tokens, -1)
+
+    args, fused = (whole_numbers(device, 3, 256, 7, 7), whole_numbers(device, 256)), kg.fuse(patches)
+    torch.testing.assert_close(fused(*args), patches(*args), rtol=0, atol=0)
+    assert "each lane keeps a total" not in fused.plan(*args).reason
+
+
 def test_a_label_out_of_range_ends_the_kernel():
     with pytest.raises(kg.DeviceError, match="index_is_in_range"):
         kg.fuse(F.cross_entropy)(torch.zeros(2, 8), torch.tensor([0, 8]))

@@ -4,6 +4,7 @@ In `rows` those are neighbours in memory, so a pack's lanes go into the same tot
 """
 
 import math
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from kgauge.fusion.ir.graph import Graph
@@ -47,9 +48,8 @@ def plan(graph: Graph, layout: Layout, nesting: Nest, device: DeviceInfo, knobs:
     streamed = [
         k for k in elements if k < len(layout.inputs) and 4 * _elements_of(layout, layout.inputs[k]) > layout.count
     ]
-    lead = max(elements, key=lambda k: _elements_of(layout, x := layout.operands[k]) * x.dtype.itemsize, default=0)
-    steps = {axis: abs(stride) for axis, stride in enumerate(layout.operands[lead].strides) if stride}
-    across = nesting.group is None and not nesting.over_rows and min(steps, key=steps.__getitem__, default=-1) in kept
+    lead = _lead(layout, elements, kept)
+    across = nesting.group is None and not nesting.over_rows and _fastest_axis(layout.operands[lead]) in kept
     group = [] if nesting.group is None else [nesting.group]
     group_size = math.prod(layout.shape[axis] for axis in group)
 
@@ -75,7 +75,9 @@ def plan(graph: Graph, layout: Layout, nesting: Nest, device: DeviceInfo, knobs:
         team = _for_columns(work, line, nesting.parts, device, knobs)
     else:
         positions = ceil_div(length + peels * (width - 1), width)
-        work = _Work(count, positions, pack_bytes, max(lanes_of_group, min(_power_of_two(positions), line, _WARP)))
+        # In a row of one cache line, two packs share the arithmetic on its totals. With more inputs that loses 30%.
+        neighbours = max(_power_of_two(positions) // (2 if pack_bytes == PACK_BYTES else 1), min(positions, 2))
+        work = _Work(count, positions, pack_bytes, max(lanes_of_group, min(neighbours, line, _WARP)))
         reducing = _over_rows if nesting.over_rows else _split if nesting.parts else _for_rows
         reduces = any(isinstance(node.value, Total) for node in graph.nodes)
         team = reducing(work, device, knobs) if reduces else _without_totals(work)
@@ -134,6 +136,22 @@ def _levels(graph: Graph, layout: Layout, nesting: Nest) -> tuple[Level, ...]:
 
     written = (graph.nodes[node].value for node in graph.outputs)
     return (*map(level, layout.inputs), *map(level, layout.outputs, written))
+
+
+def _lead(layout: Layout, elements: Sequence[int], kept: Collection[int]) -> int:
+    """The operand whose order the threads follow: the largest. Scattered reads share cache lines, and writes do not."""
+
+    def size(k: int) -> int:
+        return _elements_of(layout, x := layout.operands[k]) * x.dtype.itemsize
+
+    first, last = (max(order, key=size, default=0) for order in (elements, reversed(elements)))
+    first_is_across, last_is_across = (_fastest_axis(layout.operands[k]) in kept for k in (first, last))
+    return last if last >= len(layout.inputs) and first_is_across and not last_is_across else first
+
+
+def _fastest_axis(operand: Operand) -> int:
+    steps = {axis: abs(stride) for axis, stride in enumerate(operand.strides) if stride}
+    return min(steps, key=steps.__getitem__, default=-1)
 
 
 def _elements_of(layout: Layout, operand: Operand) -> int:
