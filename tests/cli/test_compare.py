@@ -61,6 +61,14 @@ def test_verdicts_and_exit_statuses(compare, old, new, flags, verdict, status):
     assert done.out.splitlines()[-1].endswith(f": 1 {verdict}.")
 
 
+@pytest.mark.parametrize(("cache", "verdict"), [("cold", "unclear"), ("warm", "regressed")])
+def test_half_a_microsecond_from_a_cold_cache_may_be_luck(compare, cache, verdict):
+    sides = results(("a", [1.34])), results(("a", [1.87]))
+    for side in sides:
+        side["rows"][0]["runs"][0] |= {"cache": cache, "bias_us": 2.4, "calls_per_sample": 1, "resolution_us": 0.032}
+    assert compare(*sides).out.splitlines()[-1].endswith(f": 1 {verdict}.")
+
+
 def test_rows_on_one_side_are_listed(compare):
     old, new = results(("a", [9]), ("gone", [9]), ("idle", [9])), results(("a", [9]), ("new", [9]), ("idle", "skipped"))
     done = compare(old, new)

@@ -14,6 +14,8 @@ from kgauge.suite.results import Results, Row, by_key
 DEFAULT_NOISE = 0.02
 # Each process calibrates its brackets anew, and two calibrations differ by up to this much.
 CALIBRATION_NOISE_US = 0.3
+# From a cold cache, where a process's arrays happen to lie moves a short kernel by up to this much more.
+_PLACEMENT_NOISE_US = 0.3
 _FALSE_ALARMS = 0.05  # shared among the rows
 _SETTINGS = ("timer", "cache", "mode")
 FAILING = ("regressed", "broken")
@@ -64,7 +66,8 @@ def change_of(old: Row | None, new: Row, threshold: float, noise: float | None, 
     samples = [[run.measurement.samples_us for run in row.runs] for row in (old, new)]
     m = old.measurement
     if noise is None and not has_repeats(*samples):
-        noise = DEFAULT_NOISE + (CALIBRATION_NOISE_US / m.calls_per_sample / m.median_us if m.bias_us else 0.0)
+        noise_us = CALIBRATION_NOISE_US / m.calls_per_sample + _PLACEMENT_NOISE_US * (m.cache == "cold")
+        noise = DEFAULT_NOISE + (noise_us / m.median_us if m.bias_us else 0.0)
     rounding = m.resolution_us / m.median_us
     ratio = time_ratio(samples[0], samples[1], 1 - _FALSE_ALARMS / max(rows, 1), max(noise or 0.0, rounding))
     if ratio.low > 1 + threshold:
