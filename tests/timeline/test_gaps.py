@@ -69,6 +69,19 @@ def test_the_wait_after_a_pageable_copy_is_part_of_it():
     assert [(gap.cause, gap.total_us, gap.count) for gap in t.gaps()] == [("pageable copy", 330, 1)]
 
 
+@pytest.mark.parametrize(("stall_us", "first"), [(30, "allocation"), (10, "latency")])
+def test_pauses_between_queued_kernels_rank_by_the_half_that_can_be_cured(stall_us, first):
+    steps, at = [], 0
+    for _ in range(10):  # each has 40 µs of pauses
+        steps += [
+            ("cudaLaunchKernel", at + k, at + k + 1, "a", at + 100 * k + 2, at + 100 * k + 100) for k in range(21)
+        ]
+        steps.append(("cudaMalloc", at + 2100, at := at + 2100 + stall_us))
+    found = findings(traced(at, *steps))
+    costs = {finding.code: finding.cost_us for finding in found}
+    assert found[0].code == first and costs["latency"] > costs["allocation"]
+
+
 def test_start_up_is_counted_but_is_no_finding():
     steps = [("cudaLaunchKernel", at, at + 5, "a", at + 5, at + 100) for at in range(90_000, 95_000, 1000)]
     t = traced(94_100, *steps)

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 MAX_FINDINGS = 5
 _SMALLEST_SHARE = 0.002
 _SPREAD = ("launch", "latency")  # one fault, which shows a little at every line
+_CURABLE_LATENCY = 0.5  # a pause of 1.4 µs between traced kernels is still 0.7 µs in a graph
 _ADVICE = {
     "launch": (
         "The host launches work more slowly than the GPU runs it",
@@ -86,13 +87,13 @@ def recurring_us(gap: Gap) -> float:
 
 
 def findings(trace: Trace, fusions: Iterable["Fusion"] = ()) -> list[TraceFinding]:
-    """The costliest first. What is paid only once, such as start-up, is left out."""
+    """First those whose cure saves most. What is paid only once, such as start-up, is left out."""
     grouped: dict[object, list[Gap]] = defaultdict(list)
     for gap in sorted(trace.gaps(), key=recurring_us, reverse=True):
         if recurring_us(gap) > 0:
             grouped[gap.cause if gap.cause in _SPREAD else (gap.cause, gap.file, gap.line)].append(gap)
     found = [*map(_of_gaps, grouped.values()), *map(_of_fusion, fusions)]
-    found.sort(key=lambda finding: -finding.cost_us)
+    found.sort(key=lambda finding: -finding.cost_us * (_CURABLE_LATENCY if finding.code == "latency" else 1))
     return [finding for finding in found if finding.cost_us >= _SMALLEST_SHARE * steady_us(trace)][:MAX_FINDINGS]
 
 
