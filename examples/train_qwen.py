@@ -2,7 +2,7 @@
 
     kgauge trace --ops train_qwen.py -o before.pftrace
     kgauge report before.pftrace --fuse
-    kgauge trace --ops train_qwen.py -o after.pftrace -- norm rope
+    kgauge trace --ops train_qwen.py -o after.pftrace -- norm loss rope
     kgauge report after.pftrace --against before.pftrace -o report.html
 
 Without a GPU it trains a tiny model on sim.
