@@ -1,4 +1,4 @@
-"""Swaps operators in one of AOTAutograd's graphs for others that give the same sooner."""
+"""Edits AOTAutograd's graphs before they are compiled: cheaper operators, and what the backward pass must be given."""
 
 import math
 from typing import Any
