@@ -9,6 +9,7 @@ import statistics
 import pytest
 
 import kgauge as kg
+from kgauge.stats.uneven import means_contradict
 
 from processes import ROOT, run_kgauge, run_python
 
@@ -105,8 +106,7 @@ import json, runpy, sys, kgauge as kg
 
 def compare(*args, real=kg.compare, **options):
     eager, fused = (found := real(*args, **options)).values()
-    samples = [entry.measurement.samples_us for entry in (eager, fused)]
-    print("figures:", json.dumps([*samples, fused.speedup_ci, fused.verdict]))
+    print("figures:", json.dumps([eager.measurement.samples_us, fused.measurement.samples_us, fused.speedup_ci]))
     return found
 
 kg.compare = compare
@@ -118,11 +118,11 @@ def test_the_llama_example_finds_and_fuses_chains(device):
     done = run_python("-c", SHOWING_THE_COMPARISON, ROOT / "examples" / "llama_block.py")
     assert done.returncode == 0, done.stderr[-3000:]
     assert "Fused silu, mul at" in done.stderr
-    eager_us, fused_us, (low, high), judged = json.loads(re.search("figures: (.*)", done.stdout)[1])
+    eager_us, fused_us, (low, high) = json.loads(re.search("figures: (.*)", done.stdout)[1])
     verdict, speedup = re.search(r"the fused block is (\w+): ([\d.]+)× eager's speed", done.stdout).groups()
     ratio = statistics.median(eager / fused for eager, fused in zip(eager_us[::-1], fused_us[::-1], strict=False))
     assert float(speedup) == pytest.approx(ratio, rel=0.02, abs=0.01)
     assert low - 0.005 <= float(speedup) <= high + 0.005
     holds = {"faster": low > 1.01, "slower": high < 1 / 1.01, "same": low >= 1 / 1.01 and high <= 1.01}
-    assert verdict == judged
-    assert verdict == "unclear" or holds[verdict]  # uneven calls can leave it unclear, whatever the interval
+    by_interval = next((word for word in holds if holds[word]), "unclear")
+    assert verdict == by_interval or (verdict == "unclear" and means_contradict(by_interval, eager_us, fused_us, 2))
